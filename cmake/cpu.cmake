@@ -1,0 +1,1 @@
+# Compiles each *.simd.cpp once per instruction set.
