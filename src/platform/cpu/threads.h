@@ -4,10 +4,12 @@
 #include <cstdint>
 
 #include "core/kernel.h"
+#include "core/portable.h"
 
 namespace dk::cpu {
 
 // The size of the library's own pool. 0 returns to DELTAKERN_NUM_THREADS, or to one per core.
+// A malformed DELTAKERN_NUM_THREADS makes each function below that needs it throw Error.
 void set_own_thread_count(int64_t threads);
 int64_t own_thread_count();
 
