@@ -1,1 +1,122 @@
-# Adds the CUDA back end.
+# Adds the CUDA back end. Targets that call the CUDA runtime link deltakern_cuda_runtime, which
+# exists whenever the back end is built and is either static cudart or the emulator.
+set(DELTAKERN_CUDA_ARCHITECTURES "" CACHE STRING
+  "Such as 90, 80;90 or native. Empty: those of 80;86;89;90;100;120 that the toolkit knows")
+
+string(TOUPPER "${DELTAKERN_CUDA}" cuda_mode)
+if(NOT cuda_mode)
+  return()
+endif()
+if(NOT cuda_mode MATCHES "^(AUTO|EMULATED|ON|TRUE|YES|1)$")
+  message(FATAL_ERROR "DELTAKERN_CUDA must be AUTO, ON, OFF or EMULATED, not ${DELTAKERN_CUDA}")
+endif()
+
+file(GLOB cuda_host_sources CONFIGURE_DEPENDS src/platform/cuda/*.cpp src/ops/*/cuda/*.cpp)
+file(GLOB portable_kernels CONFIGURE_DEPENDS src/ops/*/cuda/*.cu)
+file(GLOB sm90_kernels CONFIGURE_DEPENDS src/ops/*/cuda/sm90_*.cu)
+list(FILTER portable_kernels EXCLUDE REGEX "/sm90_[^/]*$")
+
+if(cuda_mode STREQUAL "EMULATED")
+  add_subdirectory(tests/emulator)
+  # The emulator's headers come first, so that they replace the headers of inline PTX.
+  target_include_directories(deltakern_options BEFORE INTERFACE tests/emulator)
+  target_compile_definitions(deltakern_options INTERFACE DK_WITH_CUDA DK_WITH_SM90)
+  target_sources(deltakern PRIVATE ${cuda_host_sources} ${portable_kernels} ${sm90_kernels})
+  set_source_files_properties(${portable_kernels} ${sm90_kernels} PROPERTIES
+    LANGUAGE CXX COMPILE_OPTIONS "-fno-strict-aliasing;-Wno-unknown-pragmas")
+  target_link_libraries(deltakern PRIVATE $<BUILD_INTERFACE:deltakern_cuda_runtime>)
+  return()
+endif()
+
+# Sets `result` to why nvcc cannot build the back end, or to nothing.
+function(deltakern_find_nvcc result)
+  if(NOT CMAKE_CUDA_COMPILER AND DEFINED ENV{CUDACXX})
+    set(CMAKE_CUDA_COMPILER "$ENV{CUDACXX}" CACHE FILEPATH "CUDA compiler" FORCE)
+  endif()
+  find_program(CMAKE_CUDA_COMPILER nvcc
+    HINTS ${CUDAToolkit_ROOT} ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(NOT CMAKE_CUDA_COMPILER)
+    set(${result} "nvcc was not found" PARENT_SCOPE)
+    return()
+  endif()
+  if(CMAKE_CUDA_HOST_COMPILER)
+    set(host -ccbin ${CMAKE_CUDA_HOST_COMPILER})
+  endif()
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} ${host} -std=c++20 -x cu -E /dev/null
+    RESULT_VARIABLE failed OUTPUT_QUIET ERROR_VARIABLE complaint)
+  if(failed)
+    set(${result} "${CMAKE_CUDA_COMPILER} cannot compile C++20: ${complaint}" PARENT_SCOPE)
+  else()
+    set(${result} "" PARENT_SCOPE)
+  endif()
+endfunction()
+
+# Sets `result` to the architectures to build for, as rising numbers.
+function(deltakern_choose_architectures result)
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE listing)
+  string(REGEX MATCHALL "[0-9]+" known "${listing}")
+  string(REPLACE "," ";" wanted "${DELTAKERN_CUDA_ARCHITECTURES}")
+  if(wanted STREQUAL "native")
+    string(REGEX MATCHALL "[0-9]+" wanted "${CMAKE_CUDA_ARCHITECTURES_NATIVE}")
+    if(NOT wanted)
+      message(FATAL_ERROR "DELTAKERN_CUDA_ARCHITECTURES is native, but no GPU was found")
+    endif()
+  elseif(wanted STREQUAL "")
+    foreach(architecture 80 86 89 90 100 120)
+      if(architecture IN_LIST known)
+        list(APPEND wanted ${architecture})
+      endif()
+    endforeach()
+  endif()
+  foreach(architecture IN LISTS wanted)
+    if(NOT architecture IN_LIST known OR architecture LESS 80)
+      message(FATAL_ERROR
+        "DELTAKERN_CUDA_ARCHITECTURES: ${architecture} must be at least 80 and one of ${known}")
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES wanted)
+  list(SORT wanted COMPARE NATURAL)
+  set(${result} ${wanted} PARENT_SCOPE)
+endfunction()
+
+deltakern_find_nvcc(cuda_obstacle)
+if(cuda_obstacle AND cuda_mode STREQUAL "AUTO")
+  message(STATUS "deltakern: building without CUDA, as ${cuda_obstacle}")
+  return()
+elseif(cuda_obstacle)
+  message(FATAL_ERROR "DELTAKERN_CUDA is ON, but ${cuda_obstacle}")
+endif()
+
+enable_language(CUDA)
+find_package(CUDAToolkit 12.0 REQUIRED)
+if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake learnt this in 3.25.2.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+
+deltakern_choose_architectures(cuda_architectures)
+message(STATUS "deltakern: building CUDA kernels for ${cuda_architectures}")
+set(gencode "")
+foreach(architecture IN LISTS cuda_architectures)
+  list(APPEND gencode -gencode=arch=compute_${architecture},code=sm_${architecture})
+endforeach()
+list(GET cuda_architectures -1 newest)
+list(APPEND gencode -gencode=arch=compute_${newest},code=compute_${newest})  # For later cards.
+
+add_library(deltakern_cuda_runtime INTERFACE)
+target_link_libraries(deltakern_cuda_runtime INTERFACE CUDA::cudart_static)
+
+target_compile_definitions(deltakern_options INTERFACE DK_WITH_CUDA)
+target_compile_options(deltakern_options INTERFACE
+  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xfatbin=-compress-all>)
+target_sources(deltakern PRIVATE ${cuda_host_sources} ${portable_kernels})
+set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS "${gencode}")
+if(90 IN_LIST cuda_architectures)
+  target_compile_definitions(deltakern_options INTERFACE DK_WITH_SM90)
+  target_sources(deltakern PRIVATE ${sm90_kernels})
+  set_source_files_properties(${sm90_kernels} PROPERTIES
+    COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+endif()
+set_target_properties(deltakern PROPERTIES
+  CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
+target_link_libraries(deltakern PRIVATE CUDA::cudart_static)

@@ -1,0 +1,40 @@
+// Stands in for src/platform/cuda/ptx.cuh.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/dtype.h"
+
+namespace dk::cuda {
+
+template <class T = unsigned char>
+T* dynamic_shared() {
+  return reinterpret_cast<T*>(emulator::shared_memory());
+}
+
+inline float flush_subnormal(float x) {
+  return std::fabs(x) < 0x1p-126F ? std::copysign(0.0F, x) : x;
+}
+
+inline float fast_exp2(float x) { return flush_subnormal(std::exp2(x)); }
+
+inline float fast_reciprocal(float x) { return flush_subnormal(1.0F / flush_subnormal(x)); }
+
+template <class T>
+uint32_t pack_pair(float low, float high) {
+  return from_float<T>(low).bits | uint32_t{from_float<T>(high).bits} << 16U;
+}
+
+// Reads, so that AddressSanitizer checks the address.
+inline void prefetch_to_l2(const void* address) {
+  [[maybe_unused]] const char byte = *static_cast<const volatile char*>(address);
+}
+
+// Kernels never overlap here.
+inline void wait_for_previous_grid() {}
+inline void allow_next_grid() {}
+
+}  // namespace dk::cuda
