@@ -1,0 +1,11 @@
+// The parts of the module that have files of their own.
+#pragma once
+
+#include "errors.h"
+
+namespace dk::python {
+
+void bind_ops(nb::module_& module);
+void bind_kernels(nb::module_& module);
+
+}  // namespace dk::python

@@ -1,0 +1,56 @@
+// deltakern._native. python/deltakern/_native.pyi describes it.
+#include "bindings.h"
+#include "call.h"
+
+namespace dk::python {
+namespace {
+
+nb::list backends() {
+  nb::list rows;
+  for (size_t index = 0; index < dk_backend_count(); ++index) {
+    dk_backend_info info = {.struct_size = sizeof(dk_backend_info)};
+    check(dk_get_backend_info(index, &info));
+    rows.append(nb::make_tuple(info.name, info.available != 0, info.active != 0, info.reason));
+  }
+  return rows;
+}
+
+const char* get_backend() {
+  const char* name = nullptr;
+  check(dk_get_backend(&name));
+  return name;
+}
+
+void bind_settings(nb::module_& module) {
+  module.def("version", dk_version);
+  module.def("backends", backends);
+  module.def("get_backend", get_backend);
+  module.def("set_backend", [](const char* name) { check(dk_set_backend(name)); });
+  module.def("reset_backend", [] { check(dk_set_backend(nullptr)); });
+  module.def("get_num_threads", dk_get_num_threads);
+  module.def("set_num_threads", set_thread_count);
+  module.def("get_strict", [] { return dk_get_strict() != 0; });
+  module.def("set_strict", [](int32_t strict) { check(dk_set_strict(strict)); });
+  module.def("get_invariant", get_invariant);
+  module.def("set_invariant", set_invariant);
+  module.def("get_profiling", [] { return dk_get_profiling() != 0; });
+  module.def("set_profiling", [](bool enabled) { dk_set_profiling(enabled ? 1 : 0); });
+  module.def("set_explaining", set_explaining);
+  module.def("reset_counters", dk_reset_counters);
+  module.def("reset_fallbacks", dk_reset_fallbacks);
+}
+
+}  // namespace
+}  // namespace dk::python
+
+NB_MODULE(_native, module) {  // NOLINT: the macro is nanobind's.
+  // The front ends' Framework objects and registered kernels live until the process ends.
+  nanobind::set_leak_warnings(false);
+  dk::python::collect_warnings();
+  dk::python::watch_for_fork();
+  dk::python::bind_settings(module);
+  dk::python::bind_ops(module);
+  dk::python::bind_kernels(module);
+  module.attr("BAD_LENGTHS") = int{DK_FLAG_BAD_LENGTHS};
+  module.attr("BAD_SLOT") = int{DK_FLAG_BAD_SLOT};
+}
