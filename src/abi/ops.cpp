@@ -1,0 +1,69 @@
+// The entry points of the ops. A new op adds its two functions and an entry in `all_ops`.
+#include "abi/ops.h"
+
+#include "abi/platforms.h"
+#include "abi/status.h"
+#include "core/dispatch.h"
+#include "core/structs.h"
+#include "ops/causal_conv/kernels.h"
+#include "ops/delta_rule/kernels.h"
+
+namespace dk::abi {
+namespace {
+
+// Validates a call and hands it to `action`, with the tensors' device current.
+template <auto kValidate, class Args, class Action>
+void with_call(const Args* given_args, const dk_call* given_call, Action action) {
+  const Args args = read_struct("args", given_args);
+  const dk_call options =
+      given_call != nullptr ? read_struct("call", given_call) : dk_call{sizeof(dk_call)};
+  const auto problem = kValidate(args);
+  const Call call = {&problem, &args, &options, make_context(options, problem.device)};
+  [[maybe_unused]] const DeviceScope scope(problem.device);
+  action(call);
+}
+
+template <auto kValidate, class Args>
+dk_status run_op(const Op& op, const Args* args, const dk_call* options) {
+  return guard(op.name, [&] {
+    const CallProfile profile;
+    with_call<kValidate>(args, options, [&](const Call& call) { dispatch(op, call, profile); });
+  });
+}
+
+template <auto kValidate, class Args>
+dk_status plan_op(const Op& op, const Args* args, const dk_call* options, dk_plan* out) {
+  return guard(op.name, [&] {
+    check_struct("plan", out);
+    with_call<kValidate>(args, options,
+                         [&](const Call& call) { write_struct(plan(op, call), out); });
+  });
+}
+
+}  // namespace
+
+std::span<Op* const> all_ops() {
+  static constexpr Op* kOps[] = {&delta_rule::op, &causal_conv::op};
+  return kOps;
+}
+
+}  // namespace dk::abi
+
+using dk::abi::plan_op;
+using dk::abi::run_op;
+
+dk_status dk_delta_rule(const dk_delta_rule_args* args, const dk_call* call) {
+  return run_op<dk::delta_rule::validate>(dk::delta_rule::op, args, call);
+}
+
+dk_status dk_delta_rule_plan(const dk_delta_rule_args* args, const dk_call* call, dk_plan* plan) {
+  return plan_op<dk::delta_rule::validate>(dk::delta_rule::op, args, call, plan);
+}
+
+dk_status dk_causal_conv(const dk_causal_conv_args* args, const dk_call* call) {
+  return run_op<dk::causal_conv::validate>(dk::causal_conv::op, args, call);
+}
+
+dk_status dk_causal_conv_plan(const dk_causal_conv_args* args, const dk_call* call, dk_plan* plan) {
+  return plan_op<dk::causal_conv::validate>(dk::causal_conv::op, args, call, plan);
+}

@@ -1,0 +1,19 @@
+#include "ops/causal_conv/kernels.h"
+
+#include "core/op.h"
+
+namespace dk::causal_conv {
+namespace {
+
+// Best first. Each device's rows end with one that takes every call.
+constexpr Row* kTable[] = {
+#ifdef DK_WITH_CUDA
+#endif
+    &row<kReference>,
+};
+
+}  // namespace
+
+constinit Op op = {.name = "causal_conv", .built_in = kTable};
+
+}  // namespace dk::causal_conv

@@ -1,0 +1,19 @@
+#include "ops/delta_rule/kernels.h"
+
+#include "core/op.h"
+
+namespace dk::delta_rule {
+namespace {
+
+// Best first. Each device's rows end with one that takes every call.
+constexpr Row* kTable[] = {
+#ifdef DK_WITH_CUDA
+#endif
+    &row<kReference>,
+};
+
+}  // namespace
+
+constinit Op op = {.name = "delta_rule", .built_in = kTable};
+
+}  // namespace dk::delta_rule

@@ -1,0 +1,18 @@
+// The rows of this op's kernel table. Each is defined beside its kernel.
+#pragma once
+
+#include "core/kernel.h"
+#include "ops/delta_rule/problem.h"
+
+namespace dk {
+struct Op;
+}  // namespace dk
+
+namespace dk::delta_rule {
+
+extern const Kernel<Problem> kReference;
+
+// The op's name and table, for dispatch.
+extern Op op;
+
+}  // namespace dk::delta_rule

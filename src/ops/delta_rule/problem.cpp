@@ -1,0 +1,151 @@
+#include "ops/delta_rule/problem.h"
+
+#include <array>
+#include <cmath>
+#include <utility>
+
+#include "core/arguments.h"
+#include "core/describe.h"
+#include "core/error.h"
+#include "core/sequence_checks.h"
+
+namespace dk::delta_rule {
+namespace {
+
+void read_decay_options(const dk_delta_rule_args& args, Problem& p) {
+  check_enum("decay_form", args.decay_form,
+             {"DK_DECAY_LOG", "DK_DECAY_SOFTPLUS", "DK_DECAY_BOUNDED"});
+  if (args.decay_form == DK_DECAY_LOG) {
+    forbid("a_log", args.a_log != nullptr, "when g is a log decay (DK_DECAY_LOG)");
+    forbid("dt_bias", args.dt_bias != nullptr, "when g is a log decay (DK_DECAY_LOG)");
+  } else if (args.g == nullptr) {
+    fail(DK_ERROR_VALUE, "g: expected a tensor with a raw decay_form, got none");
+  }
+  if (args.decay_form != DK_DECAY_BOUNDED) {
+    forbid("lower_bound", args.lower_bound != 0, "unless decay_form is DK_DECAY_BOUNDED");
+  } else if (!(args.lower_bound < 0 && std::isfinite(static_cast<float>(args.lower_bound)))) {
+    fail(DK_ERROR_VALUE, "lower_bound: expected a finite negative number, got ", args.lower_bound);
+  }
+  p.decay_form = args.decay_form;
+  p.lower_bound = args.lower_bound;
+}
+
+void read_gate_options(const dk_delta_rule_args& args, Problem& p) {
+  check_enum("gate_form", args.gate_form,
+             {"DK_GATE_ACTIVATED", "DK_GATE_SIGMOID", "DK_GATE_TWICE_SIGMOID"});
+  const bool separate_gates = args.erase != nullptr || args.write != nullptr;
+  forbid("beta", args.beta != nullptr && separate_gates, "beside erase or write");
+  if (args.gate_form != DK_GATE_ACTIVATED && args.beta == nullptr && !separate_gates) {
+    fail(DK_ERROR_VALUE, "gate_form: expected DK_GATE_ACTIVATED without beta, erase or write, got ",
+         args.gate_form);
+  }
+  p.gate_form = args.gate_form;
+}
+
+void read_query_options(const dk_delta_rule_args& args, Problem& p) {
+  check_enum("head_order", args.head_order, {"DK_HEADS_GROUPED", "DK_HEADS_TILED"});
+  p.tiled_heads = args.head_order == DK_HEADS_TILED;
+  p.scale = args.scale != nullptr ? *args.scale : 1 / std::sqrt(static_cast<double>(p.key_dim));
+  if (!std::isfinite(p.scale)) {
+    fail(DK_ERROR_VALUE, "scale: expected a finite number, got ", p.scale);
+  }
+  p.normalize_qk = args.normalize_qk != 0;
+  forbid("norm_eps", args.norm_eps != nullptr && !p.normalize_qk, "without normalize_qk");
+  p.norm_eps = args.norm_eps != nullptr ? *args.norm_eps : 1e-6;
+  if (!(p.norm_eps >= 0 && std::isfinite(p.norm_eps))) {
+    fail(DK_ERROR_VALUE, "norm_eps: expected a finite number, 0 or more, got ", p.norm_eps);
+  }
+}
+
+// q and v set the sizes that every other tensor is held to.
+void read_tokens(const dk_delta_rule_args& args, Arguments& arguments, Problem& p) {
+  require("q", args.q);
+  require("k", args.k);
+  require("v", args.v);
+  p.q = arguments.input<4>("q", args.q,
+                           {kFloating, "B, T, Hk, K", {kAnySize, kAnySize, kAnySize, kAnySize}});
+  const int64_t batch = args.q->shape[0];
+  const int64_t tokens = args.q->shape[1];
+  p.key_heads = size_at_least("q", *args.q, 2, "Hk", 1);
+  p.key_dim = size_at_least("q", *args.q, 3, "K", 1);
+  const DTypes dtype = dtype_of("q", p.q);
+  p.k = arguments.input<4>("k", args.k,
+                           {dtype, "B, T, Hk, K", {batch, tokens, p.key_heads, p.key_dim}});
+  p.v =
+      arguments.input<4>("v", args.v, {dtype, "B, T, Hv, V", {batch, tokens, kAnySize, kAnySize}});
+  p.value_heads = size_at_least("v", *args.v, 2, "Hv", 1);
+  p.value_dim = size_at_least("v", *args.v, 3, "V", 1);
+  if (p.value_heads % p.key_heads != 0) {
+    fail(DK_ERROR_SHAPE, "v: expected a multiple of Hk = ", p.key_heads, " heads, got shape ",
+         describe_shape(*args.v));
+  }
+  p.sequences = read_sequences(arguments, batch, tokens, args.cu_seqlens, args.slots,
+                               args.final_state != nullptr);
+  check_element_count("the states of q and v",
+                      std::array{p.sequences.count, p.value_heads, p.key_dim, p.value_dim});
+}
+
+void read_gates(const dk_delta_rule_args& args, Arguments& arguments, Problem& p) {
+  const int64_t batch = p.sequences.batch;
+  const int64_t tokens = p.sequences.tokens;
+  const int64_t heads = p.value_heads;
+  const auto gate = [&](const char* name, const dk_tensor* tensor, const char* axes,
+                        int64_t channels, bool& per_channel) {
+    per_channel = tensor != nullptr && tensor->ndim > 3;
+    return per_channel
+               ? arguments.input<4>(name, tensor,
+                                    {kFloating, axes, {batch, tokens, heads, channels}})
+               : arguments.input<4>(name, tensor, {kFloating, "B, T, Hv", {batch, tokens, heads}});
+  };
+  p.g = gate("g", args.g, "B, T, Hv, K", p.key_dim, p.g_per_channel);
+  p.beta = gate("beta", args.beta, "B, T, Hv, V", p.value_dim, p.beta_per_channel);
+  p.erase = gate("erase", args.erase, "B, T, Hv, K", p.key_dim, p.erase_per_channel);
+  p.write = gate("write", args.write, "B, T, Hv, V", p.value_dim, p.write_per_channel);
+  p.value_decay =
+      arguments.input<4>("value_decay", args.value_decay,
+                         {kFloating, "B, T, Hv, V", {batch, tokens, heads, p.value_dim}});
+  p.a_log = arguments.input<1>("a_log", args.a_log, {kFloating, "Hv", {heads}});
+  p.dt_bias =
+      p.g_per_channel && args.dt_bias != nullptr && args.dt_bias->ndim > 1
+          ? arguments.input<2>("dt_bias", args.dt_bias, {kFloating, "Hv, K", {heads, p.key_dim}})
+          : arguments.input<2>("dt_bias", args.dt_bias, {kFloating, "Hv", {heads}});
+}
+
+void read_states_and_output(const dk_delta_rule_args& args, Arguments& arguments, Problem& p) {
+  check_enum("state_layout", args.state_layout, {"DK_STATE_KV", "DK_STATE_VK"});
+  const bool value_first = args.state_layout == DK_STATE_VK;
+  const Expected state = {
+      kFloating,
+      value_first ? "slots, Hv, V, K" : "slots, Hv, K, V",
+      {expected_slots(p.sequences), p.value_heads, value_first ? p.value_dim : p.key_dim,
+       value_first ? p.key_dim : p.value_dim}};
+  p.initial_state = arguments.input<4>("initial_state", args.initial_state, state);
+  require("o", args.o);
+  p.o = arguments.output<4>("o", args.o,
+                            {dtype_of("q", p.q),
+                             "B, T, Hv, V",
+                             {p.sequences.batch, p.sequences.tokens, p.value_heads, p.value_dim}});
+  p.final_state = arguments.output<4>("final_state", args.final_state, state, "initial_state");
+  if (value_first) {
+    std::swap(p.initial_state.stride[2], p.initial_state.stride[3]);
+    std::swap(p.final_state.stride[2], p.final_state.stride[3]);
+  }
+  attach_states(p.sequences, arguments, args.initial_state, args.final_state);
+}
+
+}  // namespace
+
+Problem validate(const dk_delta_rule_args& args) {
+  Problem p;
+  Arguments arguments;
+  read_tokens(args, arguments, p);
+  read_query_options(args, p);
+  read_decay_options(args, p);
+  read_gate_options(args, p);
+  read_gates(args, arguments, p);
+  read_states_and_output(args, arguments, p);
+  p.device = arguments.device();
+  return p;
+}
+
+}  // namespace dk::delta_rule

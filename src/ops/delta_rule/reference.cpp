@@ -1,0 +1,144 @@
+// The delta rule in float64, one token at a time. Every other kernel is tested against it.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <vector>
+
+#include "ops/delta_rule/gates.h"
+#include "ops/delta_rule/kernels.h"
+#include "platform/cpu/threads.h"
+
+namespace dk::delta_rule {
+namespace {
+
+// The recurrence of one value head. i indexes key channels and j value channels.
+class Recurrence {
+ public:
+  explicit Recurrence(const Problem& p)
+      : p_(p),
+        state_(p.key_dim * p.value_dim),
+        q_(p.key_dim),
+        k_(p.key_dim),
+        value_decay_(p.value_dim),
+        u_(p.value_dim),
+        read_(p.value_dim) {}
+
+  void run(const Sequence& sequence, int64_t head) {
+    load_state(sequence.read_slot, head);
+    for (int64_t t = 0; t < sequence.length; ++t) step(sequence.batch, sequence.begin + t, head);
+    if (sequence.write_slot != kNoSlot) store_state(sequence.write_slot, head);
+  }
+
+ private:
+  void step(int64_t batch, int64_t token, int64_t head) {
+    const int64_t keys = p_.key_dim;
+    const int64_t values = p_.value_dim;
+    const TokenGates<double> gates = {p_, batch, token, head};
+    load_key(p_.q, batch, token, head, q_);
+    load_key(p_.k, batch, token, head, k_);
+
+    // S <- Diag(exp g) S Diag(exp value_decay)
+    for (int64_t j = 0; j < values; ++j) value_decay_[j] = std::exp(gates.log_value_decay(j));
+    for (int64_t i = 0; i < keys; ++i) {
+      const double decay = std::exp(gates.log_decay(i));
+      for (int64_t j = 0; j < values; ++j) state(i, j) *= decay * value_decay_[j];
+    }
+
+    // u = beta * (write * v - S^T (erase * k))
+    read_state([&](int64_t i) { return gates.erase(i) * k_[i]; });
+    for (int64_t j = 0; j < values; ++j) {
+      const auto v = p_.v.load<double>(p_.v.offset(batch, token, head, j));
+      u_[j] = gates.beta(j) * (gates.write(j) * v - read_[j]);
+    }
+
+    // S <- S + k u^T
+    for (int64_t i = 0; i < keys; ++i) {
+      for (int64_t j = 0; j < values; ++j) state(i, j) += k_[i] * u_[j];
+    }
+
+    // o = scale * S^T q
+    read_state([&](int64_t i) { return q_[i]; });
+    for (int64_t j = 0; j < values; ++j) {
+      p_.o.store(p_.o.offset(batch, token, head, j), p_.scale * read_[j]);
+    }
+  }
+
+  double& state(int64_t i, int64_t j) { return state_[i * p_.value_dim + j]; }
+
+  // read_ = S^T x
+  template <class Vector>
+  void read_state(Vector x) {
+    std::fill(read_.begin(), read_.end(), 0.0);
+    for (int64_t i = 0; i < p_.key_dim; ++i) {
+      const double weight = x(i);
+      for (int64_t j = 0; j < p_.value_dim; ++j) read_[j] += state(i, j) * weight;
+    }
+  }
+
+  void load_key(const View<4>& view, int64_t batch, int64_t token, int64_t head,
+                std::vector<double>& x) const {
+    double squares = 0;
+    for (int64_t i = 0; i < p_.key_dim; ++i) {
+      x[i] = view.load<double>(view.offset(batch, token, p_.key_head(head), i));
+      squares += x[i] * x[i];
+    }
+    if (!p_.normalize_qk) return;
+    for (double& element : x) element /= std::sqrt(squares + p_.norm_eps);
+  }
+
+  void load_state(int64_t slot, int64_t head) {
+    const View<4>& pool = p_.initial_state;
+    for (int64_t i = 0; i < p_.key_dim; ++i) {
+      for (int64_t j = 0; j < p_.value_dim; ++j) {
+        state(i, j) = slot == kNoSlot ? 0 : pool.load<double>(pool.offset(slot, head, i, j));
+      }
+    }
+  }
+
+  void store_state(int64_t slot, int64_t head) {
+    const View<4>& pool = p_.final_state;
+    for (int64_t i = 0; i < p_.key_dim; ++i) {
+      for (int64_t j = 0; j < p_.value_dim; ++j) {
+        pool.store(pool.offset(slot, head, i, j), state(i, j));
+      }
+    }
+  }
+
+  const Problem& p_;
+  std::vector<double> state_, q_, k_, value_decay_, u_, read_;
+};
+
+void zero_output(const Problem& p, int64_t batch, TokenRange tokens) {
+  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+    for (int64_t head = 0; head < p.value_heads; ++head) {
+      for (int64_t j = 0; j < p.value_dim; ++j) p.o.store(p.o.offset(batch, token, head, j), 0.0);
+    }
+  }
+}
+
+void run(const Problem& p, const Context& context) {
+  const int64_t items = p.sequences.count * p.value_heads;
+  const int64_t workers = std::min(items, cpu::thread_count(context));
+  // Allocated first, so that running out of memory leaves the outputs untouched.
+  std::vector<Recurrence> recurrences(workers, Recurrence(p));
+
+  zero_output(p, 0, p.sequences.leading_gap());
+  zero_output(p, 0, p.sequences.trailing_gap());
+  for (int64_t n = 0; n < p.sequences.count; ++n) {
+    const Sequence s = p.sequences[n];
+    if (s.padding) zero_output(p, s.batch, {s.begin, s.begin + s.length});
+  }
+  cpu::parallel_for(context, workers, [&](int64_t worker) {
+    for (int64_t item = worker; item < items; item += workers) {
+      const Sequence sequence = p.sequences[item / p.value_heads];
+      if (!sequence.padding) recurrences[worker].run(sequence, item % p.value_heads);
+    }
+  });
+}
+
+}  // namespace
+
+constinit const Kernel<Problem> kReference = {
+    .name = "reference", .backend = Backend::kReference, .general = true, .run = run};
+
+}  // namespace dk::delta_rule
