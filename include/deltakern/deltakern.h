@@ -6,6 +6,7 @@
  * - The caller owns every tensor, the workspace and the stream.
  * - A CUDA call neither allocates, synchronises nor reads device memory on the host, so it can be
  *   captured in a CUDA graph.
+ * - Strings that the library returns last as long as the process, unless noted.
  * - A refused call has written nothing. Every function is thread-safe.
  */
 #ifndef DELTAKERN_DELTAKERN_H_
@@ -79,7 +80,7 @@ typedef struct dk_tensor {
   dk_dtype dtype;
   int32_t ndim;
   int64_t shape[DK_MAX_DIMS];
-  int64_t strides[DK_MAX_DIMS]; /* In elements. Inputs may have zero or negative strides. */
+  int64_t strides[DK_MAX_DIMS]; /* In elements, of any sign. Only inputs may overlap themselves. */
 } dk_tensor;
 
 /* ---- What every call shares ----------------------------------------------------------------- */
@@ -117,7 +118,8 @@ typedef struct dk_call {
   uint64_t flags;                    /* DK_CALL_ bits. */
 } dk_call;
 
-/* What a call would do. Strings are valid until the thread's next dk_ call. */
+/* What a call would do. `declined` is valid until the thread's next dk_ call, and is empty if the
+ * call names its kernel. Planning never warns, and succeeds in strict mode. */
 typedef struct dk_plan {
   size_t struct_size;
   const char* kernel;
@@ -125,10 +127,11 @@ typedef struct dk_plan {
   const char* declined; /* One "name: reason\n" line for each kernel that ranks higher. */
 } dk_plan;
 
-/* Maps the N sequences of a call to the slots of a state pool. Without it, sequence n reads and
- * writes slot n. A sequence whose read slot is below `first_valid` is padding: its output is zero
- * and it touches no state. One whose write slot is below `first_valid` is computed but not stored.
- * No slot may be written by one sequence and read or written by another. */
+/* Maps the N sequences of a call to the slots of a state pool. Without it, a state has N slots and
+ * sequence n reads and writes slot n. A sequence whose read slot is below `first_valid` is padding:
+ * its output is zero and it touches no state. One whose write slot is below `first_valid` is
+ * computed but not stored. No slot may be written by one sequence and read or written by another.
+ */
 typedef struct dk_slots {
   size_t struct_size;
   const dk_tensor* read;  /* [N] int32 or int64. NULL: the write slots. */
@@ -267,6 +270,7 @@ DK_API dk_status dk_get_backend_info(size_t index, dk_backend_info* info);
 
 /* Threads of the library's own pool. 0 returns to DELTAKERN_NUM_THREADS, or to one per core. */
 DK_API dk_status dk_set_num_threads(int64_t threads);
+/* 0, with a message in dk_last_error, if DELTAKERN_NUM_THREADS is malformed. */
 DK_API int64_t dk_get_num_threads(void);
 
 /* ---- Fallback ------------------------------------------------------------------------------- */
@@ -284,7 +288,6 @@ DK_API void dk_reset_fallbacks(void);
 
 /* ---- Kernels -------------------------------------------------------------------------------- */
 
-/* Strings are valid until the thread's next dk_ call. */
 typedef struct dk_kernel_info {
   size_t struct_size;
   const char* op; /* "delta_rule" or "causal_conv" */
