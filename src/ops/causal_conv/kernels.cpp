@@ -1,6 +1,7 @@
 #include "ops/causal_conv/kernels.h"
 
 #include "core/op.h"
+#include "ops/causal_conv/cpu/rows.h"
 
 namespace dk::causal_conv {
 namespace {
@@ -9,6 +10,8 @@ namespace {
 constexpr Row* kTable[] = {
 #ifdef DK_WITH_CUDA
 #endif
+    DK_SIMD_ROWS  // One for each instruction set.
+    &row<kCpuGeneral>,
     &row<kReference>,
 };
 

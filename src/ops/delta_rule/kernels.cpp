@@ -1,6 +1,7 @@
 #include "ops/delta_rule/kernels.h"
 
 #include "core/op.h"
+#include "ops/delta_rule/cpu/rows.h"
 
 namespace dk::delta_rule {
 namespace {
@@ -9,6 +10,8 @@ namespace {
 constexpr Row* kTable[] = {
 #ifdef DK_WITH_CUDA
 #endif
+    DK_SIMD_ROWS  // One for each instruction set.
+    &row<kCpuGeneral>,
     &row<kReference>,
 };
 

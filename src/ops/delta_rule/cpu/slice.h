@@ -1,0 +1,56 @@
+// The unit of CPU work: some value channels of one head of one sequence. The columns of a state
+// never mix, so slices are independent and their width does not change a result.
+#pragma once
+
+#include "ops/delta_rule/problem.h"
+#include "platform/cpu/tile.h"
+
+namespace dk::delta_rule {
+
+struct Slice {
+  Sequence sequence;
+  int64_t head = 0;
+  int64_t first_column = 0;
+  int64_t columns = 0;
+
+  // Tokens [token, token + count) of the sequence, in a tensor with value channels.
+  DK_INLINE cpu::Tile value_rows(const View<4>& view, int64_t token, int64_t count) const {
+    return cpu::tile_at(view,
+                        view.offset(sequence.batch, sequence.begin + token, head, first_column),
+                        {count, view.stride[1]}, {columns, view.stride[3]});
+  }
+
+  DK_INLINE cpu::Tile state(const Problem& p, const View<4>& pool, int64_t slot) const {
+    return cpu::tile_at(pool, pool.offset(slot, head, 0, first_column), {p.key_dim, pool.stride[2]},
+                        {columns, pool.stride[3]});
+  }
+};
+
+// Numbers the slices of a call, in the order of a state pool.
+struct Slices {
+  const Problem& p;
+  int64_t width;
+
+  DK_INLINE int64_t per_head() const { return ceil_div(p.value_dim, width); }
+  DK_INLINE int64_t count() const { return p.sequences.count * p.value_heads * per_head(); }
+
+  DK_INLINE Slice operator[](int64_t index) const {
+    const int64_t head = index / per_head();
+    const int64_t first_column = index % per_head() * width;
+    return {p.sequences[head / p.value_heads], head % p.value_heads, first_column,
+            lesser(width, p.value_dim - first_column)};
+  }
+};
+
+// Zeroes the outputs of packed tokens that belong to no sequence.
+DK_INLINE void zero_gaps(const Problem& p) {
+  const TokenRange gaps[] = {p.sequences.leading_gap(), p.sequences.trailing_gap()};
+  for (const TokenRange& gap : gaps) {
+    for (int64_t token = gap.begin; token < gap.end; ++token) {
+      cpu::fill_with_zeros(cpu::tile_at(p.o, p.o.offset(0, token), {p.value_heads, p.o.stride[2]},
+                                        {p.value_dim, p.o.stride[3]}));
+    }
+  }
+}
+
+}  // namespace dk::delta_rule
