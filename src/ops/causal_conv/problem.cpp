@@ -1,6 +1,7 @@
 #include "ops/causal_conv/problem.h"
 
 #include "core/arguments.h"
+#include "core/describe.h"
 #include "core/error.h"
 #include "core/sequence_checks.h"
 
@@ -46,7 +47,11 @@ void read_inputs(const dk_causal_conv_args& args, Arguments& arguments, Problem&
 int64_t state_columns(const char* name, const dk_tensor* state, const Problem& p) {
   if (state == nullptr) return 0;
   if (p.ring_positions) size_at_least(name, *state, 2, "a ring of S", 1);
-  return size_at_least(name, *state, 2, "S >= W - 1, so S", p.width - 1);
+  if (state->shape[2] < p.width - 1) {
+    fail(DK_ERROR_SHAPE, name, ": expected S >= W - 1 = ", p.width - 1, ", got shape ",
+         describe_shape(*state));
+  }
+  return state->shape[2];
 }
 
 void read_states_and_output(const dk_causal_conv_args& args, Arguments& arguments, Problem& p) {
