@@ -61,9 +61,12 @@ Reach measure(const char* name, const dk_tensor& tensor, const Expected& expecte
   int axis = -1;
   for (const int64_t wanted : expected.shape) {
     const int64_t size = tensor.shape[++axis];
-    if (wanted == kAnySize ? size < 0 : size != wanted) fail_shape(name, tensor, expected);
-    reach.empty = reach.empty || size == 0;
-    if (size <= 1) continue;
+    if (size < 0 || (size != wanted && wanted != kAnySize)) fail_shape(name, tensor, expected);
+    if (size == 1) continue;
+    if (size == 0) {
+      reach.empty = true;
+      continue;
+    }
     int64_t extent = 0;
     if (__builtin_mul_overflow(count, size, &count) || count > kLargestSize ||
         __builtin_mul_overflow(tensor.strides[axis], size - 1, &extent) || extent > kLargestSize ||
@@ -109,7 +112,7 @@ void* Arguments::add(const char* name, const dk_tensor& tensor, const Expected& 
   return static_cast<char*>(tensor.data) + tensor.byte_offset;
 }
 
-void Arguments::check_device(const char* name, const dk_tensor& tensor) {
+inline void Arguments::check_device(const char* name, const dk_tensor& tensor) {
   // Frameworks differ in the index that they give the host.
   const bool on_host = tensor.device.type == DK_DEVICE_CPU;
   const dk_device device = on_host ? dk_device{} : tensor.device;

@@ -38,27 +38,25 @@ struct Expected {
   std::initializer_list<int64_t> shape;
 };
 
-// The tensors of one call. An absent tensor gives an absent view. A view may have more axes than
-// its tensor; their strides are 0.
+// The tensors of one call. Each fills a blank view, which stays absent if the tensor is, and may
+// have more axes than it. Views are filled in place, as copying one just after writing it stalls.
 class Arguments {
  public:
   template <int kRank>
-  View<kRank> input(const char* name, const dk_tensor* tensor, const Expected& expected) {
-    View<kRank> view;
-    if (tensor == nullptr) return view;
+  void input(View<kRank>& view, const char* name, const dk_tensor* tensor,
+             const Expected& expected) {
+    if (tensor == nullptr) return;
     view.data = add(name, *tensor, expected, view.stride);
     view.dtype = tensor->dtype;
-    return view;
   }
 
   // Must follow all inputs. It may be the same view as the input `in_place`.
   template <int kRank>
-  View<kRank> output(const char* name, const dk_tensor* tensor, const Expected& expected,
-                     const char* in_place = nullptr) {
+  void output(View<kRank>& view, const char* name, const dk_tensor* tensor,
+              const Expected& expected, const char* in_place = nullptr) {
     const size_t earlier = count_;
-    const View<kRank> view = input<kRank>(name, tensor, expected);
+    input(view, name, tensor, expected);
     if (count_ != earlier) check_writable(in_place);
-    return view;
   }
 
   // The device of every tensor so far.

@@ -27,9 +27,11 @@ std::string concat(const Parts&... parts) {
   return text.str();
 }
 
-// The ABI puts the op's name in front of the message.
+// The ABI puts the op's name in front of the message. Parts come by value: a reference would keep
+// the caller's variables in memory on the path that does not fail.
 template <class... Parts>
-[[noreturn]] __attribute__((noinline, cold)) void fail(dk_status status, const Parts&... parts) {
+[[noreturn]] __attribute__((noinline, cold)) void fail(
+    dk_status status, Parts... parts) {  // NOLINT(performance-unnecessary-value-param)
   throw Error(status, concat(parts...));
 }
 

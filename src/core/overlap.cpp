@@ -62,9 +62,18 @@ uintptr_t first_address(const dk_tensor& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.data) + static_cast<uintptr_t>(tensor.byte_offset);
 }
 
-}  // namespace
+// The usual case, in one pass: the axes nest in the order that they are given in.
+bool is_row_major(const dk_tensor& tensor) {
+  int64_t reach = 0;
+  for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
+    if (tensor.shape[axis] == 1) continue;
+    if (tensor.strides[axis] <= reach) return false;
+    reach += tensor.strides[axis] * (tensor.shape[axis] - 1);
+  }
+  return true;
+}
 
-bool axes_nest(const dk_tensor& tensor) {
+bool nest_in_any_order(const dk_tensor& tensor) {
   for (int outer = 0; outer < tensor.ndim; ++outer) {
     if (tensor.shape[outer] == 1) continue;
     const int64_t stride = std::abs(tensor.strides[outer]);
@@ -77,6 +86,12 @@ bool axes_nest(const dk_tensor& tensor) {
     if (reach >= stride) return false;
   }
   return true;
+}
+
+}  // namespace
+
+bool axes_nest(const dk_tensor& tensor) {
+  return is_row_major(tensor) || nest_in_any_order(tensor);
 }
 
 bool same_view(const dk_tensor& a, const dk_tensor& b) {

@@ -13,12 +13,14 @@ namespace {
 void read_slots(Arguments& arguments, const dk_slots& slots, bool stores_state,
                 Sequences& sequences) {
   const int64_t count = sequences.count;
-  const View<1> read = arguments.input<1>("slots.read", slots.read, {kIndices, "N", {count}});
-  const View<1> write = arguments.input<1>("slots.write", slots.write, {kIndices, "N", {count}});
+  View<1>& read = sequences.read_slots;
+  View<1>& write = sequences.write_slots;
+  arguments.input(read, "slots.read", slots.read, {kIndices, "N", {count}});
+  arguments.input(write, "slots.write", slots.write, {kIndices, "N", {count}});
   forbid("slots.write", read && write && !stores_state, "beside slots.read without final_state");
-  sequences.read_slots = read ? read : write;
-  sequences.write_slots = write ? write : read;
-  sequences.fresh = arguments.input<1>("slots.fresh", slots.fresh, {kFlags, "N", {count}});
+  if (!read) read = write;
+  if (!write) write = read;
+  arguments.input(sequences.fresh, "slots.fresh", slots.fresh, {kFlags, "N", {count}});
   if (slots.first_valid < 0) {
     fail(DK_ERROR_VALUE, "slots.first_valid: expected 0 or more, got ", slots.first_valid);
   }
@@ -101,8 +103,8 @@ Sequences read_sequences(Arguments& arguments, int64_t batch, int64_t tokens,
                          const dk_tensor* cu_seqlens, const dk_slots* slots, bool stores_state) {
   Sequences sequences = {.count = batch, .batch = batch, .tokens = tokens};
   if (cu_seqlens != nullptr) {
-    sequences.cu_seqlens =
-        arguments.input<1>("cu_seqlens", cu_seqlens, {kIndices, "N + 1", {kAnySize}});
+    arguments.input(sequences.cu_seqlens, "cu_seqlens", cu_seqlens,
+                    {kIndices, "N + 1", {kAnySize}});
     sequences.count = size_at_least("cu_seqlens", *cu_seqlens, 0, "N + 1", 1) - 1;
     if (batch != 1) {
       fail(DK_ERROR_SHAPE, "cu_seqlens: expected tokens packed into B = 1, got B = ", batch);

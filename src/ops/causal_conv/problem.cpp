@@ -28,20 +28,20 @@ void check_options(const dk_causal_conv_args& args) {
 
 // x and weight set the sizes that every other tensor is held to.
 void read_inputs(const dk_causal_conv_args& args, Arguments& arguments, Problem& p) {
-  p.x = arguments.input<3>("x", args.x, {kFloating, "B, T, D", {kAnySize, kAnySize, kAnySize}});
+  arguments.input(p.x, "x", args.x, {kFloating, "B, T, D", {kAnySize, kAnySize, kAnySize}});
   const int64_t batch = args.x->shape[0];
   const int64_t tokens = args.x->shape[1];
   p.channels = size_at_least("x", *args.x, 2, "D", 1);
-  p.weight = arguments.input<2>("weight", args.weight, {kFloating, "D, W", {p.channels, kAnySize}});
+  arguments.input(p.weight, "weight", args.weight, {kFloating, "D, W", {p.channels, kAnySize}});
   p.width = p.weight ? size_at_least("weight", *args.weight, 1, "W", 1) : 1;
-  p.bias = arguments.input<1>("bias", args.bias, {kFloating, "D", {p.channels}});
-  p.residual = arguments.input<3>("residual", args.residual,
-                                  {dtype_of("x", p.x), "B, T, D", {batch, tokens, p.channels}});
-  p.seq_idx = arguments.input<2>("seq_idx", args.seq_idx, {kIndices, "B, T", {batch, tokens}});
+  arguments.input(p.bias, "bias", args.bias, {kFloating, "D", {p.channels}});
+  arguments.input(p.residual, "residual", args.residual,
+                  {dtype_of("x", p.x), "B, T, D", {batch, tokens, p.channels}});
+  arguments.input(p.seq_idx, "seq_idx", args.seq_idx, {kIndices, "B, T", {batch, tokens}});
   p.sequences = read_sequences(arguments, batch, tokens, args.cu_seqlens, args.slots,
                                args.final_state != nullptr);
-  p.ring_positions = arguments.input<1>("ring_positions", args.ring_positions,
-                                        {kIndices, "N", {p.sequences.count}});
+  arguments.input(p.ring_positions, "ring_positions", args.ring_positions,
+                  {kIndices, "N", {p.sequences.count}});
 }
 
 int64_t state_columns(const char* name, const dk_tensor* state, const Problem& p) {
@@ -56,16 +56,15 @@ int64_t state_columns(const char* name, const dk_tensor* state, const Problem& p
 
 void read_states_and_output(const dk_causal_conv_args& args, Arguments& arguments, Problem& p) {
   const int64_t slots = expected_slots(p.sequences);
-  p.initial_state = arguments.input<3>("initial_state", args.initial_state,
-                                       {kFloating, "slots, D, S", {slots, p.channels, kAnySize}});
+  arguments.input(p.initial_state, "initial_state", args.initial_state,
+                  {kFloating, "slots, D, S", {slots, p.channels, kAnySize}});
   p.initial_columns = state_columns("initial_state", args.initial_state, p);
-  p.y = arguments.output<3>(
-      "y", args.y,
+  arguments.output(
+      p.y, "y", args.y,
       {dtype_of("x", p.x), "B, T, D", {p.sequences.batch, p.sequences.tokens, p.channels}});
   const int64_t columns = p.ring_positions && p.initial_state ? p.initial_columns : kAnySize;
-  p.final_state = arguments.output<3>("final_state", args.final_state,
-                                      {kFloating, "slots, D, S", {slots, p.channels, columns}},
-                                      "initial_state");
+  arguments.output(p.final_state, "final_state", args.final_state,
+                   {kFloating, "slots, D, S", {slots, p.channels, columns}}, "initial_state");
   p.final_columns = state_columns("final_state", args.final_state, p);
   attach_states(p.sequences, arguments, args.initial_state, args.final_state);
 }

@@ -62,17 +62,16 @@ void read_tokens(const dk_delta_rule_args& args, Arguments& arguments, Problem& 
   require("q", args.q);
   require("k", args.k);
   require("v", args.v);
-  p.q = arguments.input<4>("q", args.q,
-                           {kFloating, "B, T, Hk, K", {kAnySize, kAnySize, kAnySize, kAnySize}});
+  arguments.input(p.q, "q", args.q,
+                  {kFloating, "B, T, Hk, K", {kAnySize, kAnySize, kAnySize, kAnySize}});
   const int64_t batch = args.q->shape[0];
   const int64_t tokens = args.q->shape[1];
   p.key_heads = size_at_least("q", *args.q, 2, "Hk", 1);
   p.key_dim = size_at_least("q", *args.q, 3, "K", 1);
   const DTypes dtype = dtype_of("q", p.q);
-  p.k = arguments.input<4>("k", args.k,
-                           {dtype, "B, T, Hk, K", {batch, tokens, p.key_heads, p.key_dim}});
-  p.v =
-      arguments.input<4>("v", args.v, {dtype, "B, T, Hv, V", {batch, tokens, kAnySize, kAnySize}});
+  arguments.input(p.k, "k", args.k,
+                  {dtype, "B, T, Hk, K", {batch, tokens, p.key_heads, p.key_dim}});
+  arguments.input(p.v, "v", args.v, {dtype, "B, T, Hv, V", {batch, tokens, kAnySize, kAnySize}});
   p.value_heads = size_at_least("v", *args.v, 2, "Hv", 1);
   p.value_dim = size_at_least("v", *args.v, 3, "V", 1);
   if (p.value_heads % p.key_heads != 0) {
@@ -89,26 +88,29 @@ void read_gates(const dk_delta_rule_args& args, Arguments& arguments, Problem& p
   const int64_t batch = p.sequences.batch;
   const int64_t tokens = p.sequences.tokens;
   const int64_t heads = p.value_heads;
-  const auto gate = [&](const char* name, const dk_tensor* tensor, const char* axes,
-                        int64_t channels, bool& per_channel) {
-    per_channel = tensor != nullptr && tensor->ndim > 3;
-    return per_channel
-               ? arguments.input<4>(name, tensor,
-                                    {kFloating, axes, {batch, tokens, heads, channels}})
-               : arguments.input<4>(name, tensor, {kFloating, "B, T, Hv", {batch, tokens, heads}});
+  // Returns whether the gate has a channel axis.
+  const auto gate = [&](View<4>& view, const char* name, const dk_tensor* tensor, const char* axes,
+                        int64_t channels) {
+    const bool per_channel = tensor != nullptr && tensor->ndim > 3;
+    if (per_channel) {
+      arguments.input(view, name, tensor, {kFloating, axes, {batch, tokens, heads, channels}});
+    } else {
+      arguments.input(view, name, tensor, {kFloating, "B, T, Hv", {batch, tokens, heads}});
+    }
+    return per_channel;
   };
-  p.g = gate("g", args.g, "B, T, Hv, K", p.key_dim, p.g_per_channel);
-  p.beta = gate("beta", args.beta, "B, T, Hv, V", p.value_dim, p.beta_per_channel);
-  p.erase = gate("erase", args.erase, "B, T, Hv, K", p.key_dim, p.erase_per_channel);
-  p.write = gate("write", args.write, "B, T, Hv, V", p.value_dim, p.write_per_channel);
-  p.value_decay =
-      arguments.input<4>("value_decay", args.value_decay,
-                         {kFloating, "B, T, Hv, V", {batch, tokens, heads, p.value_dim}});
-  p.a_log = arguments.input<1>("a_log", args.a_log, {kFloating, "Hv", {heads}});
-  p.dt_bias =
-      p.g_per_channel && args.dt_bias != nullptr && args.dt_bias->ndim > 1
-          ? arguments.input<2>("dt_bias", args.dt_bias, {kFloating, "Hv, K", {heads, p.key_dim}})
-          : arguments.input<2>("dt_bias", args.dt_bias, {kFloating, "Hv", {heads}});
+  p.g_per_channel = gate(p.g, "g", args.g, "B, T, Hv, K", p.key_dim);
+  p.beta_per_channel = gate(p.beta, "beta", args.beta, "B, T, Hv, V", p.value_dim);
+  p.erase_per_channel = gate(p.erase, "erase", args.erase, "B, T, Hv, K", p.key_dim);
+  p.write_per_channel = gate(p.write, "write", args.write, "B, T, Hv, V", p.value_dim);
+  arguments.input(p.value_decay, "value_decay", args.value_decay,
+                  {kFloating, "B, T, Hv, V", {batch, tokens, heads, p.value_dim}});
+  arguments.input(p.a_log, "a_log", args.a_log, {kFloating, "Hv", {heads}});
+  if (p.g_per_channel && args.dt_bias != nullptr && args.dt_bias->ndim > 1) {
+    arguments.input(p.dt_bias, "dt_bias", args.dt_bias, {kFloating, "Hv, K", {heads, p.key_dim}});
+  } else {
+    arguments.input(p.dt_bias, "dt_bias", args.dt_bias, {kFloating, "Hv", {heads}});
+  }
 }
 
 void read_states_and_output(const dk_delta_rule_args& args, Arguments& arguments, Problem& p) {
@@ -119,13 +121,13 @@ void read_states_and_output(const dk_delta_rule_args& args, Arguments& arguments
       value_first ? "slots, Hv, V, K" : "slots, Hv, K, V",
       {expected_slots(p.sequences), p.value_heads, value_first ? p.value_dim : p.key_dim,
        value_first ? p.key_dim : p.value_dim}};
-  p.initial_state = arguments.input<4>("initial_state", args.initial_state, state);
+  arguments.input(p.initial_state, "initial_state", args.initial_state, state);
   require("o", args.o);
-  p.o = arguments.output<4>("o", args.o,
-                            {dtype_of("q", p.q),
-                             "B, T, Hv, V",
-                             {p.sequences.batch, p.sequences.tokens, p.value_heads, p.value_dim}});
-  p.final_state = arguments.output<4>("final_state", args.final_state, state, "initial_state");
+  arguments.output(p.o, "o", args.o,
+                   {dtype_of("q", p.q),
+                    "B, T, Hv, V",
+                    {p.sequences.batch, p.sequences.tokens, p.value_heads, p.value_dim}});
+  arguments.output(p.final_state, "final_state", args.final_state, state, "initial_state");
   if (value_first) {
     std::swap(p.initial_state.stride[2], p.initial_state.stride[3]);
     std::swap(p.final_state.stride[2], p.final_state.stride[3]);
