@@ -153,6 +153,6 @@ def count_sequences(op: str, tokens: Tensor, cu_seqlens: Tensor | None, has_slot
     """The rows of a new final state."""
     if has_slots:
         raise ValueError(
-            f"{op}: final_state: expected the pool to write, or False, beside slot indices, got True"
+            f"{op}: final_state: expected the pool to write or False beside slots, got True"
         )
     return tokens.shape[0] if cu_seqlens is None else max(cu_seqlens.numel() - 1, 0)
