@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+import deltakern
+
+
+def _why_no_cuda():
+    backend = deltakern.status().backends["cuda"]
+    if not backend.available:
+        return f"deltakern's CUDA back end is unavailable: {backend.reason}"
+    return None if torch.cuda.is_available() else "torch sees no CUDA device"
+
+
+@pytest.fixture
+def cuda():
+    if reason := _why_no_cuda():
+        pytest.skip(reason)
+    return "cuda"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def _seed_and_forget_fallbacks():
+    torch.manual_seed(0)
+    deltakern.reset_fallbacks()
+
+
+@pytest.fixture
+def launches():
+    """A function that gives an op's launches by kernel name since the test began."""
+    deltakern.reset_counters()
+    with deltakern.set_profiling(True):
+        yield lambda op: {k.name: k.launches for k in deltakern.kernels(op) if k.launches}

@@ -1,0 +1,185 @@
+"""Processes, threads, streams, graphs, torch.compile and autograd."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import deltakern
+import oracles
+from deltakern.compat import fla
+from deltakern.torch import causal_conv1d, delta_rule
+from oracles import assert_close, integers, random, rule_inputs
+
+pytestmark = pytest.mark.filterwarnings("ignore::deltakern.FallbackWarning")
+
+TUNED = {"dtype": torch.bfloat16, "sizes": (1, 2, 128, 128)}
+
+FRESH_PROCESS = """
+import os, signal, sys, torch
+from deltakern.torch import delta_rule
+
+device = sys.argv[1]
+torch.set_num_threads(2)
+x = torch.nn.functional.normalize(torch.randn(1, 300, 8, 64), dim=-1)
+y = x.to(device, torch.bfloat16)
+delta_rule(y, y, y)
+modules = set(sys.modules)
+for tokens in range(1, 101):
+    part = y[:, :tokens]
+    assert delta_rule(part, part, part)[0].isfinite().all(), tokens
+assert set(sys.modules) == modules, set(sys.modules) - modules
+assert "torch._dynamo" not in modules
+
+expected = delta_rule(x, x, x)[1][0, :, :4].tolist()
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(int(delta_rule(x, x, x)[1][0, :, :4].tolist() != expected))
+assert os.wait()[1] == 0, "the child hung or differed"
+"""
+
+
+def test_a_fresh_process_loads_nothing_for_new_lengths_and_survives_a_fork(device):
+    command = [sys.executable, "-c", FRESH_PROCESS, device]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+
+
+def test_calls_from_several_threads(device):
+    cases = [rule_inputs(device, tokens=tokens, **TUNED) for tokens in (1, 30, 70, 130)]
+    expected = [delta_rule(**case)[0] for case in cases]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda case: delta_rule(**case)[0], cases * 8))
+    assert all(map(torch.equal, results, expected * 8))
+
+
+def test_our_own_pool_agrees_with_torchs():
+    inputs = rule_inputs("cpu", tokens=130, **TUNED)
+    with deltakern.set_invariant(True):
+        expected = delta_rule(**inputs)[0]
+        with deltakern.set_num_threads(3):
+            assert torch.equal(delta_rule(**inputs)[0], expected)
+
+
+def test_a_side_stream(cuda):
+    inputs = rule_inputs(cuda, tokens=130, **TUNED)
+    expected, values = delta_rule(**inputs)[0], inputs["v"]
+    inputs["v"] = torch.zeros_like(values)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # A kernel on any other stream would read the zeros.
+        inputs["v"].copy_(values)
+        o, _ = delta_rule(**inputs)
+    torch.cuda.synchronize()
+    assert torch.equal(o, expected)
+
+
+def test_tensors_on_another_device_than_the_current_one(cuda):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    inputs = rule_inputs("cuda:1", tokens=70, **TUNED)
+    assert_close(delta_rule(**inputs)[0], oracles.rule(**inputs)[0])
+    assert torch.cuda.current_device() == 0
+
+
+def test_a_cuda_graph_replays_with_new_boundaries(cuda):
+    inputs, weight = rule_inputs(cuda, batch=1, tokens=128, **TUNED), random(cuda, 256, 4)
+    boundaries = integers(cuda, [0, 64, 128])
+
+    def layer():
+        v, history = causal_conv1d(inputs["v"].flatten(2), weight, cu_seqlens=boundaries)
+        return history, *delta_rule(**inputs | {"v": v.view_as(inputs["v"])}, cu_seqlens=boundaries)
+
+    layer()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = layer()
+    boundaries.copy_(integers(cuda, [0, 1, 128]))
+    graph.replay()
+    assert list(map(torch.equal, captured, layer())) == [True] * 3
+
+
+@pytest.fixture
+def compile_whole(device):
+    # On the CPU, inductor would spend a minute in the C++ compiler.
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield lambda function: torch.compile(
+            function, fullgraph=True, dynamic=True, backend=backend
+        )
+
+
+def test_one_compiled_graph_serves_two_lengths(device, compile_whole):
+    def layer(inputs, weight, state):
+        v, history = causal_conv1d(inputs["v"].flatten(2), weight, activation="silu")
+        inputs = {**inputs, "v": v.unflatten(2, (4, 24))}
+        o, _ = delta_rule(**inputs, scale=0.5, initial_state=state, final_state=state)
+        return o, history, *fla.chunk_gated_delta_rule(**inputs, output_final_state=True)
+
+    compiled, weight = compile_whole(layer), random(device, 96, 4)
+    state = random(device, 2, 4, 16, 24)
+    eager_state = state.clone()
+    for tokens in (9, 21):
+        inputs = rule_inputs(device, tokens=tokens)
+        results = compiled(inputs, weight, state)
+        assert list(map(torch.equal, results, layer(inputs, weight, eager_state))) == [True] * 4
+        assert torch.equal(state, eager_state)
+
+
+def test_a_compiled_forward_works_with_gradients_on(device, compile_whole):
+    inputs = rule_inputs(device)
+    inputs["k"].requires_grad_()
+    o, _ = compile_whole(lambda inputs: delta_rule(**inputs))(inputs)
+    assert_close(o, oracles.rule(**inputs)[0])
+    with pytest.raises(NotImplementedError, match="no backward"):
+        o.sum().backward()
+
+
+def test_a_traced_call_is_recorded():
+    x, other, weight = random("cpu", 1, 5, 8), random("cpu", 1, 5, 8), random("cpu", 8, 4)
+    traced = make_fx(lambda x: causal_conv1d(x, weight)[0])(x)
+    assert torch.equal(traced(other), causal_conv1d(other, weight)[0])
+
+
+@pytest.mark.parametrize("source", ["q", "g", "initial_state"])
+@pytest.mark.parametrize("result", [0, 1], ids=["o", "state"])
+def test_a_gradient_is_an_error_and_never_lost(device, source, result):
+    arguments = rule_inputs(device) | {"initial_state": random(device, 2, 4, 16, 24)}
+    arguments[source].requires_grad_()
+    value = delta_rule(**arguments)[result]
+    assert_close(value, oracles.rule(**arguments)[result])
+    with pytest.raises(NotImplementedError, match="delta_rule: deltakern has no backward"):
+        (value.sum() + arguments[source].sum()).backward()
+    with torch.no_grad():
+        assert not delta_rule(**arguments)[result].requires_grad
+
+
+def test_a_state_written_in_place_joins_the_graph(device):
+    x, weight, pool = random(device, 1, 2, 8), random(device, 8, 4), random(device, 2, 8, 3)
+    state = pool[:1]
+    for _ in range(2):
+        causal_conv1d(x, torch.nn.Parameter(weight), initial_state=state, final_state=state)
+    y, _ = causal_conv1d(x, weight, initial_state=state, final_state=state)
+    for value in (pool, y):
+        with pytest.raises(NotImplementedError, match="no backward"):
+            value.sum().backward(retain_graph=True)
+
+
+def test_autograd_notices_a_saved_state_that_was_advanced(device):
+    x, weight, state = random(device, 1, 2, 8), random(device, 8, 4), random(device, 1, 8, 3)
+    loss = (torch.ones_like(state, requires_grad=True) * state).sum()
+    causal_conv1d(x, weight, initial_state=state, final_state=state)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_tangent_is_refused():
+    x, weight = random("cpu", 1, 2, 8), random("cpu", 8, 4)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no backward"):
+        causal_conv1d(forward_ad.make_dual(x, x.clone()), weight)

@@ -1,0 +1,189 @@
+import importlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tiny_models
+from deltakern.transformers import MODELS, patch, unpatch
+from oracles import assert_close, error, integers, random, wide
+
+pytestmark = pytest.mark.filterwarnings("error::deltakern.FallbackWarning")
+
+REAL_HEADS = {
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+FLOAT32_LIMIT = 1e-4  # On logits, between two float32 models.
+
+
+@pytest.fixture(autouse=True)
+def _unpatched_and_in_true_float32():
+    unpatch()
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+    unpatch()
+
+
+def model_file(family="qwen3_5"):
+    return importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+
+
+def prompt(device, batch, tokens):
+    generator = torch.Generator().manual_seed(2)
+    return torch.randint(3, tiny_models.VOCABULARY, (batch, tokens), generator=generator).to(device)
+
+
+def logits_by_part(model, tokens, lengths):
+    """Feeds `tokens` through one cache, in parts of these lengths."""
+    name = "cache_params" if model.config.model_type == "mamba2" else "past_key_values"
+    cache, logits = None, []
+    for part in tokens.split(lengths, dim=1):
+        output = model(part, use_cache=True, **{name: cache})
+        cache = output[name]
+        logits.append(output.logits)
+    return logits
+
+
+def left_padded(device):
+    tokens = prompt(device, 2, 70)
+    mask = torch.ones_like(tokens)
+    mask[0, :23] = 0
+    return {"input_ids": tokens * mask, "attention_mask": mask}
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_each_family_agrees_with_its_own_code(device, family, launches):
+    model, tokens, lengths = tiny_models.build(family, device), prompt(device, 2, 29), [2, 20, 1, 6]
+    expected = logits_by_part(model, tokens, lengths)
+    assert not launches("causal_conv")
+    assert patch(family) == (family,)
+    errors = list(map(error, logits_by_part(model, tokens, lengths), expected))
+    assert max(errors) < FLOAT32_LIMIT, errors
+    assert sum(launches("causal_conv").values()) >= 4
+    assert sum(launches("delta_rule").values()) == (0 if family in ("mamba2", "lfm2") else 4)
+
+
+@pytest.mark.parametrize("sizes", [{}, REAL_HEADS], ids=["tiny", "real heads"])
+def test_qwen_in_float32(device, sizes, launches):
+    model = tiny_models.build("qwen3_5", device, **sizes)
+    tokens, batch = prompt(device, 1, 140), left_padded(device)
+
+    def run():
+        generated = model.generate(**batch, max_new_tokens=8, do_sample=False)
+        padded = model(**batch).logits[batch["attention_mask"].bool()]
+        return generated, [*logits_by_part(model, tokens, [70, 1, 1, 67, 1]), padded]
+
+    expected_tokens, expected = run()
+    patch("qwen3_5")
+    generated, logits = run()
+    errors = list(map(error, logits, expected))
+    assert max(errors) < FLOAT32_LIMIT, errors
+    assert generated.tolist() == expected_tokens.tolist()
+    for op in ("delta_rule", "causal_conv"):
+        assert sum(launches(op).values()) == 8 + 1 + 5, launches(op)
+        assert "reference" not in launches(op)
+
+
+def test_qwen_in_bfloat16_is_as_close_to_float32_as_its_own_code(device, launches):
+    model = tiny_models.build("qwen3_5", device, torch.bfloat16, **REAL_HEADS)
+    tokens, batch = prompt(device, 1, 140), left_padded(device)
+
+    def run():
+        prefill, *steps, continuation = logits_by_part(model, tokens, [70, 1, 1, 1, 1, 66])
+        padded = model(**batch).logits[batch["attention_mask"].bool()]
+        return prefill, torch.cat(steps), continuation, padded
+
+    theirs = run()
+    patch("qwen3_5")
+    ours = run()
+    unpatch()
+    model.float()
+    errors = [(error(a, e), error(b, e)) for a, b, e in zip(ours, theirs, run(), strict=True)]
+    # Both errors are mostly the rounding of the rest of the model, which differs by chance.
+    assert all(patched < 1.5 * unpatched for patched, unpatched in errors), errors
+    assert sum(launches("delta_rule").values()) == 7, launches("delta_rule")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
+@pytest.mark.parametrize("given", [["cu_seq_lens_q"], ["seq_idx"], ["cu_seq_lens_q", "seq_idx"]])
+@pytest.mark.parametrize("lengths", [[5, 9], [1, 2]], ids=str)
+def test_packed_sequences_do_not_mix(device, family, given, lengths):
+    model = tiny_models.build(family, device)
+    (layer,) = (m for m in model.modules() if hasattr(m, "conv1d"))
+    hidden = random(device, 1, sum(lengths), 64)
+    expected = torch.cat([layer(part) for part in hidden.split(lengths, dim=1)], dim=1)
+    boundaries = {
+        "cu_seq_lens_q": integers(device, [0, lengths[0], sum(lengths)]),
+        "seq_idx": integers(device, [[0] * lengths[0] + [1] * lengths[1]]),
+    }
+    packing = {name: boundaries[name] for name in given}
+    patch(family)
+    cache = model_file(family).DynamicCache(config=model.config)
+    for result in (layer(hidden, **packing), layer(hidden, cache, **packing)):
+        assert error(result, expected) < FLOAT32_LIMIT
+    with pytest.raises(ValueError, match="past_key_values"):
+        layer(hidden, cache, **packing)
+
+
+@pytest.mark.parametrize(("activation", "dilation"), [("silu", 1), ("gelu", 1), ("silu", 3)])
+def test_the_convolution_returns_channel_last_memory(device, activation, dilation):
+    x, weight = random(device, 1, 16, 20), random(device, 16, 4)
+
+    def expected(x):
+        padded = F.pad(wide(x), (3 * dilation, 0))
+        y = F.conv1d(padded, wide(weight)[:, None], groups=16, dilation=dilation)
+        return getattr(F, activation)(y)
+
+    patch("qwen3_5")
+    options = {"activation": activation, "dilation": dilation, "use_cache": True}
+    y = model_file().causal_conv1d_fn(x, weight, **options)
+    assert y.mT.is_contiguous()
+    assert_close(y, expected(x))
+    ends = integers(device, [0, 7, 20])
+    y = model_file().causal_conv1d_fn(x, weight, **options, cu_seq_lens_q=ends)
+    assert_close(y, torch.cat([expected(x[..., :7]), expected(x[..., 7:])], dim=2))
+
+
+def test_patching_comes_before_or_after_the_model_and_can_be_repeated(launches):
+    original = model_file().causal_conv1d_fn
+    assert patch() == MODELS
+    ours = model_file().causal_conv1d_fn
+    assert patch() == MODELS
+    assert model_file().causal_conv1d_fn is ours
+    model = tiny_models.build("qwen3_5", "cpu")
+    model(prompt("cpu", 1, 5))
+    unpatch()
+    unpatch()
+    model(prompt("cpu", 1, 5))
+    assert model_file().causal_conv1d_fn is original
+    assert sum(launches("delta_rule").values()) == 1
+
+
+def test_a_failed_patch_changes_nothing(monkeypatch):
+    original = model_file().causal_conv1d_fn
+    with pytest.raises(ValueError, match=r"models: .*qwen3_5.*'llama'"):
+        patch("qwen3_5", "llama")
+    monkeypatch.delattr(model_file("lfm2"), "causal_conv1d_update")
+    with pytest.raises(RuntimeError, match=r"lfm2.*causal_conv1d_update"):
+        patch("qwen3_5", "lfm2")
+    assert model_file().causal_conv1d_fn is original
+
+
+def test_other_devices_keep_the_models_own_code():
+    patch("qwen3_5")
+    y = model_file().causal_conv1d_fn(random("meta", 1, 8, 5), random("meta", 8, 4))
+    assert (y.device.type, y.shape) == ("meta", (1, 8, 5))
+
+
+def test_a_forward_with_gradients_on_works_and_its_backward_fails(device):
+    model, tokens = tiny_models.build("qwen3_5", device), prompt(device, 1, 7)
+    expected = logits_by_part(model, tokens, [5, 1, 1])[-1]
+    patch("qwen3_5")
+    with torch.enable_grad():
+        logits = logits_by_part(model, tokens, [5, 1, 1])[-1]
+        assert error(logits, expected) < FLOAT32_LIMIT
+        with pytest.raises(NotImplementedError, match="no backward"):
+            logits.sum().backward()
