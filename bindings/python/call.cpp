@@ -87,9 +87,8 @@ const double* Call::number(const char* name) {
   if (value.is_none()) return nullptr;
   double& result = numbers_[count_ - 1];
   // A tensor would convert too, by a hidden synchronisation and without its gradient.
-  if (PySequence_Check(value.ptr()) != 0 || !nb::try_cast(value, result)) {
-    refuse(DK_ERROR_DTYPE, "a number");
-  }
+  const bool is_tensor = PyFloat_Check(value.ptr()) == 0 && nb::hasattr(value, "__dlpack__");
+  if (is_tensor || !nb::try_cast(value, result)) refuse(DK_ERROR_DTYPE, "a number");
   return &result;
 }
 
