@@ -235,6 +235,7 @@ DK_INLINE const void* address_at(const void* base, int64_t bytes) {
 // Into the second-level cache. Never faults, whatever the address.
 DK_INLINE void prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(address_at(base, bytes), 0, 2);
+  asm volatile("");  // Else GCC takes a function that only prefetches for dead code.
 }
 
 }  // namespace dk::cpu::DK_ISA

@@ -25,38 +25,47 @@ struct FilterRow {
   int64_t element_bytes;
 };
 
-// kWidth 0 takes any width.
-template <bool kAlongTokens, int kWidth>
-void filter(const FilterRow& arguments) {
-  const FilterRow row = arguments;  // Local, so that it stays in registers.
-  const int64_t width = kWidth > 0 ? kWidth : row.width;
-  for (int64_t i = 0; i < row.size; i += kLanes) {
-    const auto weight = [&](int64_t index) {
-      const float* weights = row.bias + index * row.weight_stride;
-      return kAlongTokens ? broadcast(*weights) : load(weights + i);
-    };
-    prefetch(row.later_input, i * row.element_bytes);
-    prefetch(row.later_output, i * row.element_bytes);
-    Floats y = weight(0);
-    _Pragma("GCC unroll 4") for (int64_t tap = 0; tap < width; ++tap) {
-      y = multiply_add(weight(tap + 1), load(row.oldest + tap * row.tap_stride + i), y);
-    }
-    if (row.activation == DK_ACTIVATION_SILU) {
-      y = silu(y);
-    } else if (row.activation == DK_ACTIVATION_RELU) {
-      y = at_least(y, 0);
-    }
-    if (row.residual != nullptr) y += load(row.residual + i);
-    store(row.out + i, y);
+template <bool kAlongTokens, int kVectors>
+DK_INLINE void filter_vectors(const FilterRow& row, int64_t first) {
+  const auto weight = [&](const float* weights, int v) {
+    return kAlongTokens ? broadcast(*weights) : load(weights + first + v * kLanes);
+  };
+  DK_UNROLL for (int64_t i = 0; i < kVectors * kLanes; i += kCacheLine / 4) {
+    prefetch(row.later_input, (first + i) * row.element_bytes);
+    prefetch(row.later_output, (first + i) * row.element_bytes);
   }
+  Floats y[kVectors];
+  DK_UNROLL for (int v = 0; v < kVectors; ++v) y[v] = weight(row.bias, v);
+  const float* weights = row.bias;
+  const float* inputs = row.oldest + first;
+  for (int64_t tap = 0; tap < row.width; ++tap) {
+    weights += row.weight_stride;
+    DK_UNROLL for (int v = 0; v < kVectors; ++v) {
+      y[v] =
+          multiply_add(weight(weights, v), load(inputs + tap * row.tap_stride + v * kLanes), y[v]);
+    }
+  }
+  if (row.activation == DK_ACTIVATION_SILU) {
+    silu_each(y);
+  } else if (row.activation == DK_ACTIVATION_RELU) {
+    DK_UNROLL for (Floats& vector : y) vector = at_least(vector, 0);
+  }
+  if (row.residual != nullptr) {
+    DK_UNROLL for (int v = 0; v < kVectors; ++v) y[v] += load(row.residual + first + v * kLanes);
+  }
+  DK_UNROLL for (int v = 0; v < kVectors; ++v) store(row.out + first + v * kLanes, y[v]);
 }
 
+// Several vectors share each turn of the loop over taps, so no width needs code of its own.
 template <bool kAlongTokens>
-void filter(const FilterRow& row) {
-  if (row.width == 4) return filter<kAlongTokens, 4>(row);
-  if (row.width == 3) return filter<kAlongTokens, 3>(row);
-  if (row.width == 2) return filter<kAlongTokens, 2>(row);
-  filter<kAlongTokens, 0>(row);
+__attribute__((noinline)) void filter(const FilterRow& arguments) {
+  constexpr int kVectors = 8;
+  const FilterRow row = arguments;  // Local, so that stores cannot alias it.
+  int64_t i = 0;
+  for (; i + kVectors * kLanes <= row.size; i += kVectors * kLanes) {
+    filter_vectors<kAlongTokens, kVectors>(row, i);
+  }
+  for (; i < row.size; i += kLanes) filter_vectors<kAlongTokens, 1>(row, i);
 }
 
 }  // namespace dk::causal_conv::DK_ISA

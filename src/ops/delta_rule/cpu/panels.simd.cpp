@@ -11,6 +11,52 @@ constexpr int kReadTokens = kLanes == 16 ? 4 : 3;
 constexpr int kUpdateRows = kLanes == 16 ? 8 : 4;
 static_assert(kLanes % kUpdateRows == 0, "The depth is padded to whole vectors only.");
 
+// The cache lines of the next chunk. A head's rows lie pages apart, where no hardware prefetcher
+// follows them. They are fetched a few at a time from the update pass: a burst would stall.
+class Upcoming {
+ public:
+  // Lists `count` tokens from `first`, to be fetched in `steps` steps.
+  void list(const Problem& p, const Slice& slice, int64_t first, int64_t count, int64_t steps) {
+    int64_t size = 0;
+    const auto add = [&](const View<4>& view, int64_t head, int64_t channel, int64_t channels) {
+      if (!view) return;
+      const int64_t element = size_of(view.dtype);
+      const int64_t last = view.stride[3] == 1 ? (channels - 1) * element : 0;
+      for (int64_t token = first; token < first + count; ++token) {
+        const int64_t offset = view.offset(slice.sequence.batch, token, head, channel);
+        const void* row = address_at(view.data, offset * element);
+        const auto skew = static_cast<int64_t>(reinterpret_cast<uintptr_t>(row) % kCacheLine);
+        for (int64_t at = -skew; at <= last && size < kCapacity; at += kCacheLine) {
+          lines_[size++] = address_at(row, at);
+        }
+      }
+    };
+    const int64_t key_head = p.key_head(slice.head);
+    add(p.o, slice.head, slice.first_column, slice.columns);
+    add(p.q, key_head, 0, p.key_dim);
+    add(p.k, key_head, 0, p.key_dim);
+    add(p.v, slice.head, slice.first_column, slice.columns);
+    add(p.g, slice.head, 0, p.key_dim);
+    add(p.beta, slice.head, slice.first_column, slice.columns);
+    add(p.erase, slice.head, 0, p.key_dim);
+    add(p.write, slice.head, slice.first_column, slice.columns);
+    left_ = size;
+    per_step_ = ceil_div(size, steps);
+  }
+
+  DK_INLINE void step() {
+    const int64_t rest = greater(left_ - per_step_, int64_t{0});
+    for (int64_t i = left_; i > rest; --i) prefetch(lines_[i - 1], 0);
+    left_ = rest;
+  }
+
+ private:
+  static constexpr int64_t kCapacity = 1024;
+  const void* lines_[kCapacity];
+  int64_t left_ = 0;
+  int64_t per_step_ = 0;
+};
+
 // The read pass for the tokens from `first`, at most kTokens of them.
 template <int kTokens>
 DK_INLINE void read_panel(const Chunk& chunk, const float* panel, int64_t column, int64_t first) {
@@ -39,11 +85,12 @@ DK_INLINE void read_panel(const Chunk& chunk, const float* panel, int64_t column
   }
 }
 
-DK_INLINE void update_panel(const Chunk& chunk, float* panel, int64_t column) {
+DK_INLINE void update_panel(const Chunk& chunk, float* panel, int64_t column, Upcoming& upcoming) {
   const int64_t tokens = chunk.tokens;
   const int64_t depth = chunk.depth;
   const int64_t width = chunk.width;
   for (int64_t d = 0; d < depth; d += kUpdateRows, panel += kUpdateRows * kPanel) {
+    upcoming.step();
     Floats state[kUpdateRows][kPanelVectors];
     DK_UNROLL for (int row = 0; row < kUpdateRows; ++row) {
       DK_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
@@ -52,7 +99,7 @@ DK_INLINE void update_panel(const Chunk& chunk, float* panel, int64_t column) {
     }
     const float* keys = chunk.keys + d;
     const float* updates = chunk.values + column;
-    _Pragma("GCC unroll 1") for (int64_t i = 0; i < tokens; ++i, keys += depth, updates += width) {
+    _Pragma("GCC unroll 2") for (int64_t i = 0; i < tokens; ++i, keys += depth, updates += width) {
       Floats u[kPanelVectors];
       DK_UNROLL for (int v = 0; v < kPanelVectors; ++v) u[v] = load(updates + v * kLanes);
       DK_UNROLL for (int row = 0; row < kUpdateRows; ++row) {
@@ -70,12 +117,13 @@ DK_INLINE void update_panel(const Chunk& chunk, float* panel, int64_t column) {
 }
 
 // Not inlined, so that its loops have the registers to themselves.
-__attribute__((noinline)) void advance_panel(const Chunk& chunk, float* panel, int64_t column) {
+__attribute__((noinline)) void advance_panel(const Chunk& chunk, float* panel, int64_t column,
+                                             Upcoming& upcoming) {
   for (int64_t i = 0; i < chunk.tokens; i += kReadTokens) {
     read_panel<kReadTokens>(chunk, panel, column, i);
   }
   chunk.solve(column);
-  update_panel(chunk, panel, column);
+  update_panel(chunk, panel, column, upcoming);
 }
 
 void decay_columns(const Problem& p, const Slice& slice, int64_t token, const Chunk& chunk,
@@ -86,27 +134,6 @@ void decay_columns(const Problem& p, const Slice& slice, int64_t token, const Ch
     float* state = panels + column / kPanel * kPanel * chunk.depth + column % kPanel;
     for (int64_t d = 0; d < chunk.depth; ++d, state += kPanel) store(state, load(state) * decay);
   }
-}
-
-// A head's rows lie pages apart, where no hardware prefetcher follows them.
-DK_INLINE void prefetch_token(const Problem& p, const Slice& slice, int64_t token) {
-  const auto row = [&](const View<4>& view, int64_t head, int64_t first, int64_t count) {
-    if (!view) return;
-    const int64_t element = size_of(view.dtype);
-    const int64_t begin = view.offset(slice.sequence.batch, token, head, first) * element;
-    const int64_t last = begin + (view.stride[3] == 1 ? count - 1 : 0) * element;
-    for (int64_t at = begin; at < last; at += kCacheLine) prefetch(view.data, at);
-    prefetch(view.data, last);
-  };
-  const int64_t key_head = p.key_head(slice.head);
-  row(p.q, key_head, 0, p.key_dim);
-  row(p.k, key_head, 0, p.key_dim);
-  row(p.g, slice.head, 0, p.key_dim);
-  row(p.erase, slice.head, 0, p.key_dim);
-  row(p.v, slice.head, slice.first_column, slice.columns);
-  row(p.beta, slice.head, slice.first_column, slice.columns);
-  row(p.write, slice.head, slice.first_column, slice.columns);
-  row(p.o, slice.head, slice.first_column, slice.columns);
 }
 
 // Calls `copy(part, floats, stride)` for parts of `state` in about their order in memory.
@@ -132,18 +159,15 @@ void run_in_panels(const Problem& p, const Slice& slice, int64_t chunk_tokens, C
     copy_panels(slice.state(p, p.initial_state, sequence.read_slot), panels, chunk.depth,
                 load_tile);
   }
+  Upcoming upcoming;
   for (int64_t first = 0; first < sequence.length; first += chunk_tokens) {
     if (p.value_decay) decay_columns(p, slice, first, chunk, panels);
     chunk.prepare(p, slice, first, lesser(chunk_tokens, sequence.length - first));
-    // The next chunk's prefetches are spread over the panels: in one burst they would stall.
     const int64_t next = first + chunk.tokens;
-    const int64_t coming = lesser(chunk_tokens, sequence.length - next);
-    int64_t fetched = 0;
+    upcoming.list(p, slice, sequence.begin + next, lesser(chunk_tokens, sequence.length - next),
+                  chunk.width / kPanel * chunk.depth / kUpdateRows);
     for (int64_t column = 0; column < chunk.width; column += kPanel) {
-      for (; fetched * chunk.width < coming * (column + kPanel); ++fetched) {
-        prefetch_token(p, slice, sequence.begin + next + fetched);
-      }
-      advance_panel(chunk, panels + column * chunk.depth, column);
+      advance_panel(chunk, panels + column * chunk.depth, column, upcoming);
     }
     chunk.store_outputs(p, slice, first);
   }
