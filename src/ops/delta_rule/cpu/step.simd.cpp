@@ -6,19 +6,40 @@ namespace {
 
 constexpr int kRows = 4;
 
-// Walks through memory that a later pass will read. Both passes drive it at half their own pace,
-// so memory stays busy while the second one works from the cache.
-struct Lookahead {
-  const void* base;
-  int64_t offset = 0;
+// Prefetches the next state. Both passes drive it at half their own pace, so memory stays busy
+// while the second one works from the cache. It follows several streams at once, as each of them
+// enlists a hardware prefetcher: a single stream cannot keep enough lines in flight.
+class Lookahead {
+ public:
+  // `state` has dense rows.
+  explicit Lookahead(const cpu::Tile& state)
+      : row_(state.data),
+        row_bytes_(state.columns.size * size_of(state.dtype)),
+        row_stride_(state.rows.stride * size_of(state.dtype)),
+        stream_stride_(state.rows.size / kStreams * row_stride_) {}
 
   template <int64_t kBytesDone>
   DK_INLINE void advance() {
-    DK_UNROLL for (int64_t at = 0; at < kBytesDone / 2; at += kCacheLine) {
-      prefetch(base, offset + at);
-    }
-    offset += kBytesDone / 2;
+    constexpr int64_t kBytesPerRound = 2 * kStreams * kCacheLine;
+    static_assert(kBytesDone <= kBytesPerRound);
+    done_ += kBytesDone;
+    if (done_ < kBytesPerRound) return;
+    done_ -= kBytesPerRound;
+    DK_UNROLL for (int i = 0; i < kStreams; ++i) prefetch(row_, offset_ + i * stream_stride_);
+    offset_ += kCacheLine;
+    if (offset_ < row_bytes_) return;
+    offset_ = 0;
+    row_ = address_at(row_, row_stride_);
   }
+
+ private:
+  static constexpr int kStreams = 4;
+  const void* row_;
+  int64_t row_bytes_;
+  int64_t row_stride_;
+  int64_t stream_stride_;
+  int64_t offset_ = 0;
+  int64_t done_ = 0;
 };
 
 // Rows are key channels. Each sum runs in the order of the panels' passes, for the same bits.
@@ -111,11 +132,12 @@ void step_value_major(const Chunk& chunk, cpu::Tile from, cpu::Tile to, Lookahea
 }
 
 template <class T>
-void step(const Chunk& chunk, const cpu::Tile& from, const cpu::Tile& to, const void* next_state) {
+void step(const Chunk& chunk, const cpu::Tile& from, const cpu::Tile& to,
+          const cpu::Tile& next_state) {
   if (from.columns.stride == 1) {
-    step_key_major<T>(chunk, from, to, {next_state});
+    step_key_major<T>(chunk, from, to, Lookahead(next_state));
   } else {
-    step_value_major<T>(chunk, from, to, {next_state});
+    step_value_major<T>(chunk, from, to, Lookahead(next_state.transposed()));
   }
 }
 
@@ -139,8 +161,8 @@ bool try_step(const Problem& p, const Slice& slice, const Slice& next, bool inva
   }
 
   const bool next_reads = next.sequence.read_slot != kNoSlot;
-  const void* next_state =
-      next_reads ? next.state(p, p.initial_state, next.sequence.read_slot).data : from.data;
+  const cpu::Tile next_state =
+      next_reads ? next.state(p, p.initial_state, next.sequence.read_slot) : from;
   chunk.prepare(p, slice, 0, 1);
   if (from.dtype == DK_FLOAT32) step<float>(chunk, from, to, next_state);
   if (from.dtype == DK_BFLOAT16) step<BFloat16>(chunk, from, to, next_state);
