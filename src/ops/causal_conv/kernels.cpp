@@ -9,6 +9,10 @@ namespace {
 // Best first. Each device's rows end with one that takes every call.
 constexpr Row* kTable[] = {
 #ifdef DK_WITH_CUDA
+    &row<kCudaUpdate>,
+    &row<kCudaChannelLast>,
+    &row<kCudaChannelFirst>,
+    &row<kCudaGeneral>,
 #endif
     DK_SIMD_ROWS  // One for each instruction set.
     &row<kCpuGeneral>,

@@ -10,6 +10,10 @@ struct Op;
 
 namespace dk::causal_conv {
 
+extern const Kernel<Problem> kCudaUpdate;
+extern const Kernel<Problem> kCudaChannelLast;
+extern const Kernel<Problem> kCudaChannelFirst;
+extern const Kernel<Problem> kCudaGeneral;
 extern const Kernel<Problem> kReference;
 
 // The op's name and table, for dispatch.

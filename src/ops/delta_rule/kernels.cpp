@@ -9,6 +9,8 @@ namespace {
 // Best first. Each device's rows end with one that takes every call.
 constexpr Row* kTable[] = {
 #ifdef DK_WITH_CUDA
+    &row<kCudaDecode>,
+    &row<kCudaRecurrent>,
 #endif
     DK_SIMD_ROWS  // One for each instruction set.
     &row<kCpuGeneral>,

@@ -10,6 +10,8 @@ struct Op;
 
 namespace dk::delta_rule {
 
+extern const Kernel<Problem> kCudaDecode;
+extern const Kernel<Problem> kCudaRecurrent;
 extern const Kernel<Problem> kReference;
 
 // The op's name and table, for dispatch.

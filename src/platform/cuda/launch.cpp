@@ -22,6 +22,12 @@ dim3 to_dim3(const Extent& extent) {
 
 }  // namespace
 
+bool starts_early(const Context& context, const Extent& grid) {
+  constexpr int64_t kBlocksPerMultiprocessor = 4;
+  return grid.x * grid.y * grid.z <=
+         kBlocksPerMultiprocessor * device_info(context.device.index).multiprocessors;
+}
+
 void check_launch(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Otherwise the next CUDA call would report it again.

@@ -30,6 +30,10 @@ struct LaunchShape {
   bool overlap = false;
 };
 
+// Whether a grid that overlaps is small enough to be resident beside the kernel before it. Its
+// blocks then have time to prefetch.
+bool starts_early(const Context& context, const Extent& grid);
+
 // What each device has been told about one kernel.
 class KernelSetup {
  public:

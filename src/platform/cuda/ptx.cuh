@@ -45,6 +45,36 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   return pair;
 }
 
+// Reads 32 bits if `wide`, else 16. There is no branch, so many such loads can be in flight.
+__device__ __forceinline__ uint32_t load_bits(const void* address, bool wide) {
+  uint32_t bits;
+  asm volatile(
+      "{ .reg .pred wide; setp.ne.u32 wide, %2, 0;\n"
+      "  @wide ld.global.u32 %0, [%1];\n"
+      "  @!wide ld.global.u16 %0, [%1]; }"
+      : "=r"(bits)
+      : "l"(__cvta_generic_to_global(address)), "r"(static_cast<uint32_t>(wide))
+      : "memory");
+  return bits;
+}
+
+// Writes 1, 2 or 4 words in one access. Left to itself, the compiler may split the store.
+template <int kWords>
+__device__ __forceinline__ void store_words(void* address, const uint32_t (&words)[kWords]) {
+  const size_t global = __cvta_generic_to_global(address);
+  if constexpr (kWords == 4) {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+  } else if constexpr (kWords == 2) {
+    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(global), "r"(words[0]), "r"(words[1])
+                 : "memory");
+  } else {
+    static_assert(kWords == 1);
+    asm volatile("st.global.u32 [%0], %1;" ::"l"(global), "r"(words[0]) : "memory");
+  }
+}
+
 // Only a hint, so it may come before wait_for_previous_grid().
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));

@@ -9,6 +9,57 @@
 
 namespace dk::cuda {
 
+// An element of an index tensor, read now and put together later so that reads can overlap.
+class IndexBits {
+ public:
+  __device__ __forceinline__ IndexBits(const View<1>& view, int64_t n) : dtype_(view.dtype) {
+    const int64_t at = view.offset(n);
+    if (dtype_ == DK_INT32) single_ = static_cast<const int32_t*>(view.data)[at];
+    if (dtype_ == DK_INT64) wide_ = static_cast<const int64_t*>(view.data)[at];
+    if (dtype_ == DK_BOOL) byte_ = static_cast<const uint8_t*>(view.data)[at];
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int64_t value_or(int64_t absent) const {
+    return dtype_ == 0 ? absent : wide_ + single_ + byte_;
+  }
+
+ private:
+  dk_dtype dtype_;
+  int32_t single_ = 0;
+  uint32_t byte_ = 0;
+  int64_t wide_ = 0;
+};
+
+DK_INLINE bool has_indices(const Sequences& sequences) {
+  return (sequences.cu_seqlens.dtype | sequences.read_slots.dtype | sequences.fresh.dtype) != 0;
+}
+
+// The same as sequences[n], with at most one wait for memory.
+__device__ __forceinline__ Sequence fetch_sequence(const Sequences& sequences, int64_t n) {
+  if (!has_indices(sequences) && n >= sequences.first_valid_slot) {
+    return {.batch = n,
+            .length = sequences.tokens,
+            .read_slot = sequences.initial_slots == kNoSlot ? kNoSlot : n,
+            .write_slot = sequences.final_slots == kNoSlot ? kNoSlot : n};
+  }
+  const IndexBits begin(sequences.cu_seqlens, n);
+  const IndexBits end(sequences.cu_seqlens, n + 1);
+  const IndexBits read(sequences.read_slots, n);
+  const IndexBits write(sequences.write_slots, n);
+  const IndexBits fresh(sequences.fresh, n);
+  // The checks run on a call that has this sequence alone. The compiler keeps it in registers.
+  int64_t values[] = {begin.value_or(0), end.value_or(sequences.tokens), read.value_or(n),
+                      write.value_or(n), fresh.value_or(0)};
+  Sequences alone = sequences;
+  alone.cu_seqlens = {values, DK_INT64, {1}};
+  alone.read_slots = {values + 2, DK_INT64};
+  alone.write_slots = {values + 3, DK_INT64};
+  alone.fresh = {values + 4, DK_INT64};
+  Sequence sequence = alone[0];
+  sequence.batch = sequences.cu_seqlens ? 0 : n;
+  return sequence;
+}
+
 // One thread for each sequence is enough.
 __device__ __forceinline__ void report_faults(const Sequence& sequence, int32_t* error_flag) {
   if (sequence.faults != 0 && error_flag != nullptr) atomicOr(error_flag, sequence.faults);

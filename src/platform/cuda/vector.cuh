@@ -49,6 +49,8 @@ struct alignas(lesser<size_t>(16, kSize * sizeof(T))) Vector {
 
   __device__ __forceinline__ void store(T* to) const { *reinterpret_cast<Vector*>(to) = *this; }
 
+  __device__ __forceinline__ void store_global(T* to) const { store_words(to, words); }
+
   __device__ __forceinline__ float operator[](int i) const {
     if constexpr (sizeof(T) == 4) {
       return bit_cast<float>(words[i]);
@@ -64,8 +66,11 @@ struct alignas(lesser<size_t>(16, kSize * sizeof(T))) Vector {
 };
 
 // Calls `function` with a value of the element type. `dtype` is one of the device's three.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable  // `function` exists on one side only.
+#endif
 template <class Function>
-void with_element_type(dk_dtype dtype, const Function& function) {
+DK_INLINE void with_element_type(dk_dtype dtype, const Function& function) {
   if (dtype == DK_BFLOAT16) {
     function(BFloat16{});
   } else if (dtype == DK_FLOAT16) {

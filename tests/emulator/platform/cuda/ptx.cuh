@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 
 #include "core/dtype.h"
 
@@ -26,6 +27,16 @@ inline float fast_reciprocal(float x) { return flush_subnormal(1.0F / flush_subn
 template <class T>
 uint32_t pack_pair(float low, float high) {
   return from_float<T>(low).bits | uint32_t{from_float<T>(high).bits} << 16U;
+}
+
+inline uint32_t load_bits(const void* address, bool wide) {
+  return wide ? *static_cast<const uint32_t*>(address) : *static_cast<const uint16_t*>(address);
+}
+
+template <int kWords>
+void store_words(void* address, const uint32_t (&words)[kWords]) {
+  if (reinterpret_cast<uintptr_t>(address) % sizeof(words) != 0) emulator::trap("misaligned store");
+  std::memcpy(address, words, sizeof(words));
 }
 
 // Reads, so that AddressSanitizer checks the address.
