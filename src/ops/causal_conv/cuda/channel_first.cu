@@ -13,8 +13,8 @@ namespace {
 
 using cuda::kWarpSize;
 
-// A lane loads kBatch vectors at a time.
-template <class T, bool kExtrasArg, int kBatchArg = 4, int kWarpsArg = 4>
+// A lane loads kBatch vectors at a time, kPasses times: finding its place costs as much as a pass.
+template <class T, bool kExtrasArg, int kBatchArg = 4, int kWarpsArg = 4, int kPasses = 2>
 struct FirstShape {
   using Element = T;
   static constexpr bool kExtras = kExtrasArg;
@@ -22,7 +22,8 @@ struct FirstShape {
   static constexpr int kWarps = kWarpsArg;
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kSize = cuda::kVectorSize<T>;
-  static constexpr int kTileTokens = kBatch * kWarpSize * kSize;
+  static constexpr int kPassTokens = kBatch * kWarpSize * kSize;
+  static constexpr int kTileTokens = kPasses * kPassTokens;
   // A row's vectors may begin up to a vector before the tile.
   static constexpr int kMasks = kTileTokens + kSize;
 };
@@ -120,12 +121,16 @@ class RowWalk {
     filter_bits.fetch(p_, channel_);
     Stretch<T, kLead> inputs[kBatch];
     Stretch<T, 0> addends[kBatch];
+    const auto load_pass = [&](int pass) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (!has_vector(i)) continue;
-      inputs[i].load(x_ + position(i), x_shift_);
-      if (has_residual()) addends[i].load(residual_ + position(i), residual_shift_);
-    }
+      for (int i = 0; i < kBatch; ++i) {
+        const int t = position(pass, i);
+        if (!is_vector(t)) continue;
+        inputs[i].load(x_ + t, x_shift_);
+        if (has_residual()) addends[i].load(residual_ + t, residual_shift_);
+      }
+    };
+    load_pass(0);
     const int single = single_position();
     T single_inputs[kMaxTaps] = {};
     if (single != kNoPosition) {
@@ -134,11 +139,19 @@ class RowWalk {
     }
 
     const Filter filter = Filter::of(p_.weight.dtype, p_.bias.dtype, filter_bits);
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (has_vector(i)) write_vector(filter, inputs[i], addends[i], position(i), masks);
-    }
     if (single != kNoPosition) write_single(filter, single_inputs, single);
+    const int end = lesser(vectors_end_ - origin_, int{Shape::kTileTokens});
+#pragma unroll 1
+    for (int pass = 0;;) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int t = position(pass, i);
+        if (is_vector(t)) write_vector(filter, inputs[i], addends[i], t, masks);
+      }
+      pass += Shape::kPassTokens;
+      if (pass >= end) break;
+      load_pass(pass);
+    }
   }
 
  private:
@@ -159,11 +172,11 @@ class RowWalk {
   [[nodiscard]] __device__ __forceinline__ int shift_of(const T* row) const {
     return (misalignment(row, 16) + origin_) & (kSize - 1);
   }
-  [[nodiscard]] __device__ __forceinline__ int position(int i) const {
-    return origin_ + (i * kWarpSize + lane()) * kSize;
+  [[nodiscard]] __device__ __forceinline__ int position(int pass, int i) const {
+    return origin_ + pass + (i * kWarpSize + lane()) * kSize;
   }
-  [[nodiscard]] __device__ __forceinline__ bool has_vector(int i) const {
-    return position(i) >= vectors_begin_ && position(i) < vectors_end_;
+  [[nodiscard]] __device__ __forceinline__ bool is_vector(int t) const {
+    return t >= vectors_begin_ && t < vectors_end_;
   }
 
   // The first tile's lower lanes take the tokens before the vectors, and the last tile's upper
