@@ -23,7 +23,7 @@ if(cuda_mode STREQUAL "EMULATED")
   target_compile_definitions(deltakern_options INTERFACE DK_WITH_CUDA DK_WITH_SM90)
   target_sources(deltakern PRIVATE ${cuda_host_sources} ${portable_kernels} ${sm90_kernels})
   set_source_files_properties(${portable_kernels} ${sm90_kernels} PROPERTIES
-    LANGUAGE CXX COMPILE_OPTIONS "-fno-strict-aliasing;-Wno-unknown-pragmas")
+    LANGUAGE CXX COMPILE_OPTIONS -fno-strict-aliasing)
   target_link_libraries(deltakern PRIVATE $<BUILD_INTERFACE:deltakern_cuda_runtime>)
   return()
 endif()

@@ -9,3 +9,4 @@ target_compile_definitions(deltakern_cuda_runtime PUBLIC DK_CUDA_EMULATED)
 target_compile_options(deltakern_cuda_runtime PRIVATE -Wall -Wextra -O2)
 # Checking the scheduler's own accesses would take most of a sanitized run.
 set_source_files_properties(scheduler.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
+target_compile_options(deltakern_cuda_runtime INTERFACE -Wno-unknown-pragmas)  # For "#pragma unroll"
