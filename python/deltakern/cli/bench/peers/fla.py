@@ -1,0 +1,62 @@
+"""flash-linear-attention's Triton kernels."""
+
+import dataclasses
+import os
+from functools import cache, partial
+
+# FLA hands a call over to FlashQLA, FlashKDA or TileLang where those are installed. These are
+# read at each call, so they hold even if transformers has imported FLA first.
+os.environ.update(FLA_FLASH_QLA="0", FLA_FLASH_KDA="0", FLA_TILELANG="0")
+
+from fla.modules.causal_conv1d import causal_conv1d, causal_conv1d_update
+from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from fla.ops.gdn2 import chunk_gdn2, fused_recurrent_gdn2
+from fla.ops.kda import chunk_kda, fused_recurrent_kda
+
+from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase
+from deltakern.cli.contender import Call, DeclinedError
+from deltakern.cli.inputs import Tensors, make_inputs
+
+_PREFILL = {"gdn": chunk_gated_delta_rule, "kda": chunk_kda, "gdn2": chunk_gdn2}
+_STEP = {
+    "gdn": fused_recurrent_gated_delta_rule,
+    "kda": fused_recurrent_kda,
+    "gdn2": fused_recurrent_gdn2,
+}
+_NAMES = {"erase": "b", "write": "w"}
+
+
+def bind(case: Case, inputs: Tensors) -> Call:
+    """Binds the chunked form for prefill and the recurrent form for a step."""
+    if isinstance(case, ConvCase):
+        return _bind_conv(case, inputs)
+    if not case.is_step and inputs["q"].is_cuda:
+        _autotune(dataclasses.replace(case, lengths=(8192,)))
+    return _bind_rule(case, inputs)
+
+
+@cache
+def _autotune(case: DeltaRuleCase) -> None:
+    """FLA keeps the tuning of its first call for every length, so that call must not be tiny."""
+    _bind_rule(case, make_inputs(case, "cuda")).run()
+
+
+def _bind_rule(case: DeltaRuleCase, inputs: Tensors) -> Call:
+    return Call(
+        partial(
+            (_STEP if case.is_step else _PREFILL)[case.rule],
+            **{_NAMES.get(name, name): x for name, x in inputs.items()},
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=case.normalize,
+        )
+    )
+
+
+def _bind_conv(case: ConvCase, inputs: Tensors) -> Call:
+    x, weight = inputs["x"], inputs["weight"]
+    if case.is_step:
+        state = inputs["initial_state"]
+        return Call(partial(causal_conv1d_update, x, state, weight=weight, activation="silu"))
+    if not case.channel_last:
+        raise DeclinedError("it writes channel-last outputs only")
+    return Call(partial(causal_conv1d, x, weight, activation="silu"))

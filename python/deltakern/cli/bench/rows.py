@@ -1,0 +1,126 @@
+"""The benchmark's rows."""
+
+import fnmatch
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, Rule
+from deltakern.cli.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Row:
+    """A named case."""
+
+    name: str
+    case: Case
+    # "scaling" and "uneven" rows run only on request, and compare us with ourselves.
+    suite: str = "main"
+    baseline: str | None = None  # The row that this one's time and workspace are divided by.
+    copies: int | None = None  # Input sets to rotate over. None: what the device's method asks.
+
+
+def _prefill(
+    rule: Rule, batch: int, length: int, heads: tuple[int, int], dtype: str, normalize: bool
+) -> Row:
+    prefix = "gdn_norm" if rule == "gdn" and normalize else rule
+    return Row(
+        f"{prefix}-{batch}x{length}-h{heads[0]}/{heads[1]}",
+        DeltaRuleCase(rule, (length,) * batch, *heads, dtype, normalize=normalize),
+    )
+
+
+def _step(batch: int, dtype: str, copies: int | None = None) -> Row:
+    case = DeltaRuleCase("gdn", (1,) * batch, 16, 32, dtype, resumes=True)
+    return Row(f"step-{batch}-h16/32", case, copies=copies)
+
+
+def _convolutions(length: int, dtype: str, update_copies: int | None = None) -> Iterator[Row]:
+    yield Row(f"conv-{length}-last", ConvCase(1, length, 8192, dtype))
+    yield Row(f"conv-{length}-first", ConvCase(1, length, 8192, dtype, channel_last=False))
+    yield Row("conv-update", ConvCase(1, 1, 8192, dtype, resumes=True), copies=update_copies)
+
+
+def _scaling(rule: Rule, heads: tuple[int, int], dtype: str) -> Iterator[Row]:
+    baseline = None
+    for length in (10_240, 102_400, 1_024_000):
+        name = f"scaling-{rule}-{length}-h{heads[0]}/{heads[1]}"
+        case = DeltaRuleCase(rule, (length,), *heads, dtype, normalize=rule != "gdn")
+        yield Row(name, case, "scaling", baseline)
+        baseline = name
+
+
+def _uneven(rule: Rule, heads: tuple[int, int], dtype: str, mean: int) -> Iterator[Row]:
+    """256 sequences of `mean` tokens; then one of them holds half of all the tokens."""
+    short = (mean // 2,) * 255
+    skewed = (*short[:100], 256 * mean - sum(short), *short[100:])
+    even = f"even-{rule}"
+    for name, lengths, baseline in ((even, (mean,) * 256, None), (f"un{even}", skewed, even)):
+        case = DeltaRuleCase(rule, lengths, *heads, dtype, normalize=rule != "gdn", packed=True)
+        yield Row(name, case, "uneven", baseline)
+
+
+def _cuda_rows() -> Iterator[Row]:
+    dtype = "bfloat16"
+    shapes = [
+        (1, 512, (16, 32)),
+        (1, 2048, (16, 32)),
+        (1, 8192, (16, 32)),
+        (1, 32768, (16, 32)),
+        (8, 4096, (16, 32)),
+        (1, 32768, (2, 8)),
+        (1, 8192, (16, 64)),
+    ]
+    for normalize in (False, True):
+        for batch, length, heads in shapes:
+            yield _prefill("gdn", batch, length, heads, dtype, normalize)
+    yield _prefill("kda", 1, 8192, (32, 32), dtype, True)
+    yield _prefill("kda", 8, 4096, (32, 32), dtype, True)
+    yield _prefill("gdn2", 1, 8192, (32, 32), dtype, True)
+    yield _step(1, dtype)
+    yield _step(64, dtype)
+    yield from _convolutions(8192, dtype)
+    yield from _scaling("gdn", (16, 32), dtype)
+    yield from _scaling("kda", (8, 8), dtype)
+    yield from _uneven("gdn", (16, 32), dtype, 256)
+    yield from _uneven("kda", (32, 32), dtype, 256)
+
+
+def _cpu_rows() -> Iterator[Row]:
+    dtype = "float32"
+    layers = 24  # Decode visits the states of a model's layers in turn.
+    yield _prefill("gdn", 1, 2048, (16, 32), dtype, False)
+    yield _prefill("kda", 1, 2048, (32, 32), dtype, False)
+    yield _prefill("gdn2", 1, 2048, (32, 32), dtype, False)
+    yield _step(1, dtype, layers)
+    yield from _convolutions(2048, dtype, layers)
+    yield from _scaling("gdn", (1, 2), dtype)
+    yield from _uneven("gdn", (2, 4), dtype, 64)
+
+
+def all_rows(device: str) -> list[Row]:
+    """Every row of "cuda" or "cpu", opt-in ones included."""
+    return list(_cuda_rows() if device == "cuda" else _cpu_rows())
+
+
+def matching(names: Sequence[str], patterns: Sequence[str]) -> set[str]:
+    """The names that any pattern matches, whole or up to a "-". Each pattern must match one."""
+    chosen: set[str] = set()
+    for pattern in patterns:
+        found = {*fnmatch.filter(names, pattern), *fnmatch.filter(names, f"{pattern}-*")}
+        if not found:
+            kinds = dict.fromkeys(name.split("-")[0] for name in names)
+            raise UsageError(f"no row matches '{pattern}'; names begin with {', '.join(kinds)}")
+        chosen |= found
+    return chosen
+
+
+def select_rows(device: str, patterns: Sequence[str], suites: Sequence[str]) -> list[Row]:
+    """The rows that match (without patterns, the main ones), their baselines, and `suites`."""
+    rows = all_rows(device)
+    chosen = matching([row.name for row in rows], patterns)
+    chosen |= {r.name for r in rows if r.suite in suites or (r.suite == "main" and not patterns)}
+    for row in reversed(rows):
+        if row.name in chosen and row.baseline:
+            chosen.add(row.baseline)
+    return [row for row in rows if row.name in chosen]

@@ -1,0 +1,115 @@
+"""`deltakern check`: every available kernel against the float64 reference."""
+
+import argparse
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from deltakern import Kernel
+from deltakern.cli import devices, ours
+from deltakern.cli.accuracy import LIMITS, Reference
+from deltakern.cli.cases import ELEMENT_BYTES, Case, ConvCase, DeltaRuleCase, Rule
+from deltakern.cli.contender import DeclinedError
+from deltakern.cli.errors import one_line
+from deltakern.cli.inputs import Tensors, make_inputs, with_own_state
+from deltakern.cli.tables import Table
+
+_RULES: tuple[Rule, ...] = ("gdn", "kda", "gdn2")
+# The sizes that have tuned kernels, and one that only a general kernel takes.
+_HEAD_SIZES = ((64, 64), (128, 128), (256, 256), (96, 192), (40, 23))
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    case: str
+    error: float
+    limit: float
+    failure: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit
+
+
+def all_cases() -> Iterator[tuple[Case, str]]:
+    """Cases and their decays. Lengths are uneven, so that each ends inside a chunk or a tile."""
+    for dtype, rule in itertools.product(ELEMENT_BYTES, _RULES):
+        for sizes in _HEAD_SIZES:
+            shape = (1, 2, dtype, *sizes)
+            yield DeltaRuleCase(rule, (70, 0, 7), *shape, True, packed=True, resumes=True), "mild"
+            yield DeltaRuleCase(rule, (1, 1), *shape, normalize=True, resumes=True), "mild"
+        yield DeltaRuleCase(rule, (130, 130), 1, 1, dtype), "strong"
+    # Long enough to be split across a GPU, with nothing forgotten on the way.
+    for rule in _RULES:
+        yield DeltaRuleCase(rule, (2100,), 1, 1, "bfloat16"), "zero"
+    for dtype, width in itertools.product(ELEMENT_BYTES, (2, 3, 4, 7)):
+        for channel_last, resumes in itertools.product((True, False), repeat=2):
+            yield ConvCase(2, 136, 264, dtype, width, channel_last, resumes), ""
+        yield ConvCase(2, 37, 67, dtype, width), ""
+        yield ConvCase(3, 1, 264, dtype, width, resumes=True), ""
+
+
+def run(options: argparse.Namespace) -> int:
+    """Returns 1 if any kernel is off by more than its limit, or fails."""
+    targets = [devices.choose(options.device)] if options.device else devices.usable()
+    kernels = ours.choose_kernels(options.kernels, targets)
+    outcomes: dict[tuple[Kernel, str], list[_Outcome]] = {}
+    for case, decay in all_cases():
+        takers = [kernel for kernel in kernels if kernel.op == case.op]
+        if not takers:
+            continue
+        inputs = make_inputs(case, "cpu", decay or "mild")
+        reference = Reference(case, inputs)
+        title = f"{case}, {decay} decay" if decay else str(case)
+        for kernel in takers:
+            if outcome := _try(kernel, case, title, inputs, reference):
+                outcomes.setdefault((kernel, case.dtype), []).append(outcome)
+
+    print(_table(kernels, outcomes, options.verbose).text())
+    results = list(itertools.chain.from_iterable(outcomes.values()))
+    failed = sum(not outcome.passed for outcome in results)
+    print(f"\n{failed} of {len(results)} FAILED." if failed else f"\nAll {len(results)} passed.")
+    return int(failed > 0)
+
+
+def _try(
+    kernel: Kernel, case: Case, title: str, inputs: Tensors, reference: Reference
+) -> _Outcome | None:
+    limit = LIMITS[case.dtype]
+    try:
+        moved = {name: x.to(ours.device_of(kernel)) for name, x in with_own_state(inputs).items()}
+        call = ours.bind(case, moved, kernel.name)
+        return _Outcome(title, reference.error(call.read(call.run())), limit)
+    except DeclinedError:
+        return None
+    except Exception as error:  # One kernel's failure must not hide the others' results.
+        return _Outcome(title, math.inf, limit, one_line(error))
+
+
+def _table(
+    kernels: list[Kernel], outcomes: dict[tuple[Kernel, str], list[_Outcome]], verbose: bool
+) -> Table:
+    case_header = "Case" if verbose else "Worst case"
+    table = Table(["Op", "Kernel", "Dtype", "Passed>", "Error>", "Limit>", "Result", case_header])
+    for kernel in kernels:
+        dtypes = [dtype for dtype in ELEMENT_BYTES if (kernel, dtype) in outcomes]
+        if not dtypes:
+            table.add(
+                kernel.op, kernel.name, "", "0/0", "", "", "untested", "it declined every case"
+            )
+        for dtype in dtypes:
+            found = outcomes[kernel, dtype]
+            for group in [[outcome] for outcome in found] if verbose else [found]:
+                worst = max(group, key=lambda outcome: outcome.error)
+                table.add(
+                    kernel.op,
+                    kernel.name,
+                    dtype,
+                    f"{sum(outcome.passed for outcome in group)}/{len(group)}",
+                    f"{worst.error:.1e}",
+                    f"{worst.limit:.0e}",
+                    "ok" if worst.passed else "FAILED",
+                    f"{worst.case}: {worst.failure}" if worst.failure else worst.case,
+                )
+    return table

@@ -1,0 +1,28 @@
+"""Which devices both deltakern and torch can use."""
+
+import deltakern
+from deltakern.cli.errors import UsageError
+
+
+def built() -> list[str]:
+    """The devices that deltakern can use, the fastest last. It does not import torch."""
+    return ["cpu", "cuda"] if deltakern.status().backends["cuda"].available else ["cpu"]
+
+
+def usable() -> list[str]:
+    """Those of `built` that torch can use too."""
+    import torch
+
+    return [device for device in built() if device == "cpu" or torch.cuda.is_available()]
+
+
+def choose(requested: str | None) -> str:
+    """The requested device, or else the fastest."""
+    if requested is None:
+        return usable()[-1]
+    if requested not in built():
+        reason = deltakern.status().backends[requested].reason
+        raise UsageError(f"{requested} is unavailable: {reason}")
+    if requested not in usable():
+        raise UsageError(f"{requested} is unavailable: this build of torch cannot use it")
+    return requested

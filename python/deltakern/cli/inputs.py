@@ -1,0 +1,73 @@
+"""Seeded random inputs for a case, named as `deltakern.torch` names its arguments."""
+
+import itertools
+
+import torch
+
+from deltakern.cli.cases import DECAYS, Case, ConvCase, DeltaRuleCase
+
+Tensors = dict[str, torch.Tensor]
+
+
+def make_inputs(case: Case, device: str, decay: str = "mild") -> Tensors:
+    """The same case, device and decay always give the same values."""
+    generator = torch.Generator(device).manual_seed(0)
+    if isinstance(case, ConvCase):
+        return _conv_inputs(case, generator)
+    return _delta_rule_inputs(case, generator, DECAYS[decay])
+
+
+def with_own_state(inputs: Tensors) -> Tensors:
+    """The same inputs, but for a copy of the state that a call may advance."""
+    return {name: x.clone() if name == "initial_state" else x for name, x in inputs.items()}
+
+
+def boundaries(case: DeltaRuleCase, device: torch.device) -> torch.Tensor:
+    """The case's `cu_seqlens`."""
+    return torch.tensor([0, *itertools.accumulate(case.lengths)], dtype=torch.int32, device=device)
+
+
+def _normal(generator: torch.Generator, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, generator=generator, dtype=dtype, device=generator.device)
+
+
+def _delta_rule_inputs(case: DeltaRuleCase, generator: torch.Generator, strength: float) -> Tensors:
+    dtype = getattr(torch, case.dtype)
+    tokens = (1, case.tokens) if case.packed else (len(case.lengths), case.lengths[0])
+    heads = (*tokens, case.value_heads)
+    # Everything is drawn in its final dtype and changed in place: the largest cases fill a card.
+    inputs = {
+        name: _normal(generator, dtype, *tokens, case.key_heads, case.key_size) for name in "qk"
+    }
+    if not case.normalize:
+        for x in inputs.values():
+            x /= torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    inputs["v"] = _normal(generator, dtype, *heads, case.value_size)
+    if case.rule == "gdn":
+        raw = _normal(generator, torch.float32, *heads)
+    else:
+        raw = _normal(generator, dtype, *heads, case.key_size)
+    inputs["g"] = raw.exp_().log1p_().mul_(-strength)
+    if case.rule == "gdn2":
+        inputs["erase"] = _normal(generator, dtype, *heads, case.key_size).sigmoid_()
+        inputs["write"] = _normal(generator, dtype, *heads, case.value_size).sigmoid_()
+    else:
+        inputs["beta"] = _normal(generator, dtype, *heads).sigmoid_()
+    if case.packed:
+        inputs["cu_seqlens"] = boundaries(case, generator.device)
+    if case.resumes:
+        shape = (len(case.lengths), case.value_heads, case.key_size, case.value_size)
+        inputs["initial_state"] = _normal(generator, torch.float32, *shape).mul_(0.1)
+    return inputs
+
+
+def _conv_inputs(case: ConvCase, generator: torch.Generator) -> Tensors:
+    dtype = getattr(torch, case.dtype)
+    if case.channel_last:
+        x = _normal(generator, dtype, case.batch, case.length, case.channels)
+    else:
+        x = _normal(generator, dtype, case.batch, case.channels, case.length).transpose(1, 2)
+    inputs = {"x": x, "weight": _normal(generator, dtype, case.channels, case.width).mul_(0.5)}
+    if case.resumes:
+        inputs["initial_state"] = _normal(generator, dtype, case.batch, case.channels, case.width)
+    return inputs

@@ -1,0 +1,211 @@
+"""`check` and `bench`: they must notice a wrong kernel, and outlive a broken one."""
+
+import contextlib
+
+import pytest
+
+import torch
+
+import deltakern
+from deltakern.cli import devices, main, ours
+from deltakern.cli.accuracy import Reference
+from deltakern.cli.bench import results, rows, session
+from deltakern.cli.bench.peers import PEERS, Peer
+from deltakern.cli.bench.results import Machine
+from deltakern.cli.bench.rows import Row
+from deltakern.cli.bench.runner import Contender, Method, run_row
+from deltakern.cli.cases import ConvCase, DeltaRuleCase
+from deltakern.cli.contender import Call, DeclinedError
+from deltakern.cli.inputs import make_inputs, with_own_state
+from deltakern.torch import causal_conv1d
+
+RULE = DeltaRuleCase("gdn", (70, 70), 1, 2, "float32", 16, 24)
+CASES = [
+    RULE,
+    DeltaRuleCase("gdn", (1, 1), 2, 4, "float32", 16, 24, resumes=True),
+    DeltaRuleCase("kda", (70,), 2, 2, "float32", 16, 24),
+    DeltaRuleCase("gdn2", (9, 0, 40, 3), 2, 4, "float32", 16, 24, True, packed=True, resumes=True),
+    ConvCase(2, 9, 40, "float32"),
+    ConvCase(2, 9, 40, "float32", channel_last=False),
+    ConvCase(2, 1, 40, "float32", resumes=True),
+]
+needs_gpu = pytest.mark.skipif("cuda" not in devices.usable(), reason="needs a CUDA device")
+
+
+@contextlib.contextmanager
+def registered(spoil):
+    """A convolution kernel, "spoilt", that is right but for what `spoil` does to its outputs."""
+
+    def run(call):
+        names = ("x", "weight", "activation", "initial_state", "out")
+        state = False if call["final_state"] is None else call["final_state"]
+        causal_conv1d(**{name: call[name] for name in names}, final_state=state, kernel="reference")
+        spoil(call["out"], call["final_state"])
+
+    deltakern.register_kernel("causal_conv", "spoilt", run, backend="cpu")
+    try:
+        yield
+    finally:
+        deltakern.unregister_kernel("causal_conv", "spoilt")
+
+
+def fail(*_):
+    raise RuntimeError("no\nluck")
+
+
+def test_check_passes_and_reaches_every_kernel(capsys):
+    status = main(["check"])
+    out = capsys.readouterr().out
+    assert status == 0, out
+    assert "untested" not in out
+    for kernel in ours.choose_kernels(None, devices.usable()):
+        assert f" {kernel.name} " in out
+
+
+@pytest.mark.parametrize(
+    ("spoil", "status", "expected"),
+    [
+        (lambda out, state: None, 0, "passed."),
+        (lambda out, state: out.mul_(1.01), 1, "1.0e-02"),
+        (lambda out, state: out[-1, -1, -1].fill_(torch.nan), 1, "inf"),
+        (lambda out, state: state is None or state[..., 0].zero_(), 1, "resuming"),
+        (fail, 1, "RuntimeError: no luck"),
+    ],
+    ids=["right", "output", "nan", "state", "raises"],
+)
+def test_check_judges_a_registered_kernel(capsys, spoil, status, expected):
+    with registered(spoil):
+        assert main(["check", "--kernels", "spoilt"]) == status
+    out = capsys.readouterr().out
+    assert expected in out
+    assert ("FAILED" in out) == bool(status)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("budget", [1, 100, 5000, float("inf")])
+def test_a_slice_of_the_reference_matches_the_whole(case, budget):
+    inputs = make_inputs(case, "cpu")
+    reference = Reference(case, inputs, budget)
+    call = ours.bind(case, with_own_state(inputs), "reference")
+    result = call.read(call.run())
+    assert reference.error(result) < 1e-6
+    for name, x in result.items():
+        assert reference.error({**result, name: x * 1.5}) == pytest.approx(0.5, rel=1e-4)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_moved_bytes_are_those_of_the_tensors(case):
+    inputs = make_inputs(case, "cpu")
+    call = ours.bind(case, inputs)
+    tensors = [*inputs.values(), *call.read(call.run()).values()]
+    assert case.moved_bytes == sum(x.nbytes for x in tensors if x.is_floating_point())
+
+
+@pytest.mark.parametrize(
+    "peer", [peer for peer in PEERS if peer.device == "cpu"], ids=lambda p: p.name
+)
+def test_cpu_peers_compute_what_we_do(peer):
+    if peer.missing:
+        pytest.skip(f"needs {' and '.join(peer.missing)}")
+    errors, reason = {}, ""
+    for case in CASES:
+        if case.op in peer.ops:
+            inputs = make_inputs(case, "cpu")
+            try:
+                call = peer.bind(case, with_own_state(inputs))
+            except DeclinedError as error:
+                reason = reason or str(error)
+                continue
+            errors[str(case)] = Reference(case, inputs).error(call.read(call.run()))
+    if not errors and reason.startswith("this version has no"):
+        pytest.skip(reason)
+    assert len(errors) >= 3
+    assert max(errors.values()) < 1e-5, errors
+
+
+def decline(*_):
+    raise DeclinedError("not for me")
+
+
+def doubled(case, inputs):
+    return ours.bind(case, {**inputs, "v": 2 * inputs["v"]})
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_a_row_outlives_its_peers(device):
+    contenders = [
+        Contender("broken", False, lambda *_: Call(fail)),
+        Contender("deltakern", True, ours.bind),
+        Contender("wrong", False, doubled),
+        Contender("picky", False, decline),
+    ]
+    method = Method(Machine(device, "any", 1e9), ["mild", "zero"], seconds=0)
+    broken, right, wrong, picky = run_row(Row("row", RULE, copies=2), contenders, method).entries
+    assert (broken.failure, broken.time) == ("RuntimeError: no luck", None)
+    assert (picky.declined, picky.failure, picky.time) == ("not for me", "", None)
+    assert wrong.wrong == ["mild", "zero"]
+    assert wrong.trials["mild"].error == pytest.approx(1, rel=1e-4)
+    assert (right.wrong, right.failure) == ([], "")
+    assert all(trial.time for trial in right.trials.values())
+    assert (right.eager is not None) == (device == "cuda")
+
+
+@needs_gpu
+def test_a_peer_that_cannot_be_captured_spoils_no_other():
+    def synchronising(case, inputs):
+        call = ours.bind(case, inputs)
+        return Call(lambda: (inputs["v"].sum().item(), call.run())[1])
+
+    contenders = [Contender("peer", False, synchronising), Contender("ours", True, ours.bind)]
+    method = Method(Machine("cuda", "any", 1e9), ["mild"], seconds=0)
+    peer, right = run_row(Row("row", RULE, copies=2), contenders, method).entries
+    assert (bool(peer.failure), bool(peer.eager), peer.time) == (True, True, None), peer
+    assert (right.failure, bool(right.time)) == ("", True), right
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    """Runs `deltakern bench` on two tiny rows. Returns its status and the saved run."""
+    tiny = [Row("gdn-tiny", RULE), Row("conv-tiny", CASES[-1], copies=3)]
+    monkeypatch.setattr(rows, "all_rows", lambda device: tiny)
+    monkeypatch.setattr(session, "measure_machine", lambda *_: Machine("cpu", "any", 1e9))
+    threads = str(torch.get_num_threads())
+
+    def run(*arguments):
+        path = tmp_path / "run.json"
+        options = ["--device", "cpu", "--seconds", "0", "--decays", "mild", "--threads", threads]
+        return main(["bench", *options, "--json", str(path), *arguments]), results.load(path)
+
+    return run
+
+
+def test_bench_times_named_kernels_side_by_side(bench, capsys):
+    status, run = bench("--peers", "none", "--kernels", "auto,reference")
+    assert status == 0
+    for row in run.rows:
+        assert [entry.name for entry in row.entries] == ["deltakern", "deltakern out=", "reference"]
+        assert all(entry.time and not entry.wrong for entry in row.entries)
+        assert row.entries[2].kernel == "reference"
+    assert run.versions["torch"] == torch.__version__
+    assert "conv-tiny" in capsys.readouterr().out
+
+
+def test_bench_fails_on_a_wrong_kernel_of_ours(bench, capsys):
+    with registered(lambda out, state: out.fill_(torch.nan)):
+        status, run = bench("--peers", "none", "--kernels", "spoilt")
+    assert status == 1
+    assert [row.name for row in run.rows] == ["conv-tiny"]
+    assert "WRONG" in capsys.readouterr().out
+
+
+def test_an_interrupted_bench_keeps_its_rows(bench, monkeypatch):
+
+    def bind(self, case, inputs):
+        raise KeyboardInterrupt if isinstance(case, ConvCase) else ImportError("half installed")
+
+    monkeypatch.setattr(Peer, "bind", bind)
+    status, run = bench("--peers", "transformers")
+    assert status == 130
+    (row,) = run.rows
+    assert row.entries[0].time
+    assert row.entries[-1].failure == "ImportError: half installed"
