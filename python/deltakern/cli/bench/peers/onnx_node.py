@@ -14,15 +14,17 @@ from deltakern.cli.bench.threads import CORES
 from deltakern.cli.contender import DeclinedError
 
 _DOMAIN = "com.microsoft"
+_PROVIDER = "CPUExecutionProvider"
 
 
 @functools.cache
-def attributes_of(op: str) -> frozenset[str]:
+def _attributes_of(op: str) -> frozenset[str]:
     """The op's attributes in the installed version."""
+    kernels = {(kernel.op_name, kernel.provider) for kernel in _pybind_state.get_all_opkernel_def()}
     for schema in _pybind_state.get_all_operator_schema():
-        if (schema.name, schema.domain) == (op, _DOMAIN):
+        if (schema.name, schema.domain) == (op, _DOMAIN) and (op, _PROVIDER) in kernels:
             return frozenset(schema.attributes)
-    raise DeclinedError(f"this version has no {op}")
+    raise DeclinedError(f"this version has no {op} for CPUs")
 
 
 def bind_node(
@@ -32,7 +34,7 @@ def bind_node(
     **attributes: Any,
 ) -> Callable[[], object]:
     """A call of `op` on contiguous fp32 tensors. An output may be an input, updated in place."""
-    if unknown := attributes.keys() - attributes_of(op):
+    if unknown := attributes.keys() - _attributes_of(op):
         raise DeclinedError(f"this version's {op} has no {', '.join(sorted(unknown))}")
     input_names = ["" if x is None else f"in{i}" for i, x in enumerate(inputs)]
     fed = {name: x for name, x in zip(input_names, inputs, strict=True) if x is not None}
@@ -71,4 +73,4 @@ def _session(model: bytes, threads: int) -> Any:
         # Left alone, its workers would inherit the one core that OpenMP pinned this thread to.
         workers = ";".join(str(core + 1) for core in CORES[1:threads])
         options.add_session_config_entry("session.intra_op_thread_affinities", workers)
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=[_PROVIDER])
