@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -76,6 +77,7 @@ def _capture(batch: Rotation, rotation: int) -> torch.cuda.CUDAGraph:
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         batch[0]()  # Libraries set up each stream on first use, which a capture forbids.
+        _refuse_synchronising(batch[-1])
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # The graph's pool cannot borrow cached memory.
         # A freed output would be reused by the next call, and so never leave L2.
@@ -85,11 +87,22 @@ def _capture(batch: Rotation, rotation: int) -> torch.cuda.CUDAGraph:
             for i, call in enumerate(batch):
                 outputs[i % rotation] = None
                 outputs[i % rotation] = call()
+            graph.capture_end()
         except Exception:
             _abandon(graph, pool)
             raise
-        graph.capture_end()
     return graph
+
+
+def _refuse_synchronising(call: Callable[[], Any]) -> None:
+    """Raises for the commonest reason that a capture breaks, while nothing needs cleaning up."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns that this mode misses some cases.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            call()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 def _abandon(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
