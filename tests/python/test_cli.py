@@ -82,6 +82,7 @@ def test_help(capsys, name):
         ("bench --kernels nope --peers none", "no kernel 'nope'"),
         ("bench --decays weak", "mild, zero, strong"),
         ("bench --threads 0", "above 0"),
+        ("bench --threads 99999", "cores"),
         ("bench --seconds nan", "number of seconds"),
         ("bench --json missing/x.json", "there is no folder missing"),
         ("bench --json .", "it is a folder"),

@@ -3,10 +3,8 @@
 import re
 
 import pytest
-
 import torch
 import transformers
-
 from safetensors.torch import load_file, save_file
 
 from deltakern.cli import main

@@ -3,7 +3,6 @@
 import contextlib
 
 import pytest
-
 import torch
 
 import deltakern

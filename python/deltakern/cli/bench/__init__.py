@@ -8,7 +8,7 @@ from deltakern.cli import devices
 from deltakern.cli.bench import report, results
 from deltakern.cli.bench.peers import PEERS, select_peers
 from deltakern.cli.bench.rows import all_rows, matching, select_rows
-from deltakern.cli.bench.threads import pin_threads
+from deltakern.cli.bench.threads import CORES, pin_threads
 from deltakern.cli.errors import UsageError, require
 from deltakern.cli.tables import Table
 
@@ -65,6 +65,8 @@ def _load(options: argparse.Namespace) -> list[results.Run]:
 
 def _measure(options: argparse.Namespace) -> results.Run:
     require("bench", "bench", "torch", "rich")
+    if options.threads and options.threads > len(CORES):
+        raise UsageError(f"--threads is {options.threads}, but there are {len(CORES)} cores to pin")
     # Threads must be pinned before torch loads, so torch cannot be asked about the device yet.
     pinned = (options.device or devices.built()[-1]) == "cpu" and pin_threads()
     device = devices.choose(options.device)

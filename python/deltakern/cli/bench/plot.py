@@ -31,7 +31,7 @@ def save_plot(runs: Sequence[Run], path: Path) -> None:
 
 def _bars(row: RowResult) -> list[Bar]:
     measured = [(e.name, e.time, "wrong result" * bool(e.wrong)) for e in row.entries if e.time]
-    return measured + [(figure.name, figure.time, "not run here") for figure in row.not_run_here]
+    return measured + [(f.name, f.time, f"not run here: {f.source}") for f in row.not_run_here]
 
 
 def _colours(runs: Sequence[Run]) -> dict[str, str]:

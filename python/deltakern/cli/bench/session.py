@@ -34,7 +34,7 @@ def measure(
     if not rows:
         raise UsageError(f"none of these rows is for {', '.join(named)}")
 
-    if device == "cpu":
+    if device == "cpu" or options.threads:
         torch.set_num_threads(options.threads or min(2, len(CORES)))  # We run on torch's pool.
     seconds = (0.02 if device == "cuda" else 0.5) if options.seconds is None else options.seconds
     method = Method(measure_machine(device, pinned), options.decays, seconds)

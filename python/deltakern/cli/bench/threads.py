@@ -15,4 +15,9 @@ def pin_threads() -> bool:
     """Asks OpenMP to pin, which it hears only before torch loads. Returns whether it will."""
     if "torch" not in sys.modules:
         os.environ.setdefault("OMP_PROC_BIND", "true")
+    return threads_pinned()
+
+
+def threads_pinned() -> bool:
+    """Whether OpenMP has been asked to pin."""
     return os.environ.get("OMP_PROC_BIND", "false").lower() != "false"

@@ -77,7 +77,10 @@ def _check_length(model: Any, length: int) -> None:
 
 
 @contextlib.contextmanager
-def _patched() -> Iterator[None]:
+def _patched(patch: bool) -> Iterator[None]:
+    if not patch:
+        yield
+        return
     deltakern.reset_counters()
     deltakern.transformers.patch()
     try:
@@ -92,14 +95,14 @@ def _generate_and_report(
 ) -> None:
     ours: list[Generation] = []
     theirs: list[Generation] = []
-    sides = [(_patched, ours), (contextlib.nullcontext, theirs)][: 1 + options.compare]
+    sides = {True: ours, False: theirs} if options.compare else {True: ours}
     if options.compare or tokens.is_cuda:
-        for context, _ in sides:
-            with context():
+        for patch in sides:
+            with _patched(patch):
                 generate(model, tokens, min(3, options.max_new_tokens), keep_logits=False)
     for _ in range(options.repeat):
-        for context, generations in sides:
-            with context():
+        for patch, generations in sides.items():
+            with _patched(patch):
                 generations.append(generate(model, tokens, options.max_new_tokens, options.compare))
 
     print(tokenizer.decode(ours[0].tokens, skip_special_tokens=True), end="\n\n")

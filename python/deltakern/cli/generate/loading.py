@@ -40,13 +40,14 @@ def load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
     if not path.exists() and (path.is_absolute() or name.startswith(".")):
         raise UsageError(f"there is no folder {name}")
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, output_loading_info=True, trust_remote_code=False
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # The hub, safetensors and tokenizers each raise their own kinds.
         message = f"cannot load {name} ({one_line(error, 250)}); --demo needs no download"
         raise UsageError(message) from None
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise.
         raise UsageError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
     return model.eval(), tokenizer

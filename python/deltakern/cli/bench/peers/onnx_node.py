@@ -10,7 +10,7 @@ import torch
 from onnx import TensorProto, helper
 from onnxruntime.capi import _pybind_state
 
-from deltakern.cli.bench.threads import CORES
+from deltakern.cli.bench.threads import CORES, threads_pinned
 from deltakern.cli.contender import DeclinedError
 
 _DOMAIN = "com.microsoft"
@@ -69,7 +69,7 @@ def bind_node(
 def _session(model: bytes, threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    if 1 < threads <= len(CORES):
+    if threads_pinned() and 1 < threads <= len(CORES):
         # Left alone, its workers would inherit the one core that OpenMP pinned this thread to.
         workers = ";".join(str(core + 1) for core in CORES[1:threads])
         options.add_session_config_entry("session.intra_op_thread_affinities", workers)
