@@ -121,6 +121,7 @@ def test_the_demo_is_seeded_and_says_that_it_is_random(capsys):
     status, out, _ = generate(capsys, *arguments)
     assert status == 0
     assert "RANDOM" in out
+    assert "unpatched (torch code)" in out or torch.cuda.is_available()
     assert "Greedy tokens: all 4 agree" in out
     assert 0 < logit_difference(out) < 1e-5
     text = out.split("\n\n")[1]

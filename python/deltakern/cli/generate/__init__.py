@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
         tokens = loading.encode(tokenizer, prompt, options.raw, options.prompt_tokens)
         _check_length(model, tokens.shape[1] + options.max_new_tokens)
         where = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
-        threads = f" ({torch.get_num_threads()} threads)" * (device == "cpu")
+        threads = f" (threads: {torch.get_num_threads()})" * (device == "cpu")
         print(f"{type(model).__name__} in {dtype} on {where}{threads}.\n", flush=True)
         try:
             _generate_and_report(model.to(device), tokenizer, tokens.to(device), options)
@@ -106,7 +106,8 @@ def _generate_and_report(
                 generations.append(generate(model, tokens, options.max_new_tokens, options.compare))
 
     print(tokenizer.decode(ours[0].tokens, skip_special_tokens=True), end="\n\n")
-    prefill, decode = f"Prefill, {tokens.shape[1]} tokens>", f"Decode, {len(ours[0].tokens) - 1}>"
+    prefill = f"Prefill, {tokens.shape[1]} tokens>"
+    decode = f"Decode, {len(ours[0].tokens) - 1} tokens>"
     speeds = Table(["Tokens per second", prefill, decode])
     speeds.add("deltakern", *(f"{rate:.1f}" for rate in _rates(ours)))
     if theirs:

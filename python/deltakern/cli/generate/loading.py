@@ -28,7 +28,7 @@ def gpu_libraries_hidden(hide: bool) -> Iterator[None]:
 
 def unpatched_name() -> str:
     """What a loaded model runs on when it is not patched."""
-    libraries = [name for name in _GPU_LIBRARIES if name in sys.modules]
+    libraries = [name for name in _GPU_LIBRARIES if sys.modules.get(name)]
     return f"unpatched ({' and '.join(libraries) or 'torch code'})"
 
 
