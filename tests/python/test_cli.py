@@ -93,6 +93,7 @@ def test_help(capsys, name):
         ("generate some/model", "MODEL and a PROMPT"),
         ("generate --demo some/model hello", "takes the place of MODEL"),
         ("generate some/model hello --layers 2", "--demo only"),
+        ("generate --demo --layers 3", "4 or more"),
         ("generate ./missing hello", "there is no folder"),
         ("generate . hello", "no config.json"),
     ],

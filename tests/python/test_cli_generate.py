@@ -94,6 +94,14 @@ def test_prompt_options(tmp_path, capsys):
     assert "the prompt has no tokens" in generate(capsys, tmp_path, "", "--raw")[2]
 
 
+def test_a_tokenizer_that_outgrows_the_model(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(TEXT, "vocab_size", 20)
+    save("text", tmp_path)
+    status, _, err = generate(capsys, tmp_path, "Hello")
+    assert status == 2
+    assert "the model has 20" in err
+
+
 def test_a_model_with_no_layer_of_ours_says_so(tmp_path, capsys):
     save("gpt2", tmp_path)
     status, out, _ = generate(capsys, tmp_path, "Hello")

@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
     with loading.gpu_libraries_hidden(device == "cpu"):
         model, tokenizer = _model(options, getattr(torch, dtype))
         tokens = loading.encode(tokenizer, prompt, options.raw, options.prompt_tokens)
-        _check_length(model, tokens.shape[1] + options.max_new_tokens)
+        _check_fit(model, tokens, options.max_new_tokens)
         where = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
         threads = f" (threads: {torch.get_num_threads()})" * (device == "cpu")
         print(f"{type(model).__name__} in {dtype} on {where}{threads}.\n", flush=True)
@@ -48,6 +48,8 @@ def _prompt(options: argparse.Namespace) -> str:
     if options.demo:
         if options.prompt is not None:
             raise UsageError("--demo takes the place of MODEL: give it a PROMPT at most")
+        if options.layers and options.layers < 4:  # transformers' cache needs an attention layer.
+            raise UsageError("--layers must be 4 or more, to include a full-attention layer")
         return demo.PROMPT if options.model is None else str(options.model)
     if options.layers:
         raise UsageError("--layers goes with --demo only")
@@ -68,9 +70,12 @@ def _model(options: argparse.Namespace, dtype: torch.dtype) -> tuple[Any, Any]:
     return demo.build_demo(layers, dtype)
 
 
-def _check_length(model: Any, length: int) -> None:
-    """Learnt position embeddings end in an IndexError, or a fault on a GPU."""
+def _check_fit(model: Any, tokens: torch.Tensor, new_tokens: int) -> None:
+    """A token or position past an embedding table is an IndexError, or a fault on a GPU."""
     config = model.config.get_text_config()
+    if (highest := int(tokens.max())) >= config.vocab_size:
+        raise UsageError(f"the tokenizer gave token {highest}; the model has {config.vocab_size}")
+    length = tokens.shape[1] + new_tokens
     limit = getattr(config, "max_position_embeddings", None)
     if limit and length > limit:
         raise UsageError(f"the prompt and the new tokens come to {length}; the model takes {limit}")
