@@ -32,6 +32,16 @@ __device__ __forceinline__ float fast_reciprocal(float x) {
   return y;
 }
 
+// warp_sum of several values at once. It is here so that the emulator can do it in one exchange.
+template <int kLanes, int kStride = 1, int kCount>
+__device__ __forceinline__ void warp_sums(float (&values)[kCount]) {
+#pragma unroll
+  for (int distance = kStride; distance < kLanes * kStride; distance *= 2) {
+#pragma unroll
+    for (float& x : values) x += __shfl_xor_sync(0xffffffffU, x, distance);
+  }
+}
+
 // Rounds two floats to a 16-bit type. `low` comes first in memory.
 template <class T>
 __device__ __forceinline__ uint32_t pack_pair(float low, float high) {

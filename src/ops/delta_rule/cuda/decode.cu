@@ -176,11 +176,8 @@ class DecodeBlock {
                                                 float (&recalled)[kValues]) const {
     constexpr int kStride = Shape::kKeysDense ? 1 : Shape::kValueLanes;
     constexpr int kLanes = lesser(int{Shape::kKeyLanes}, kWarpSize / kStride);
-#pragma unroll
-    for (int j = 0; j < kValues; ++j) {
-      erased[j] = cuda::warp_sum<kLanes, kStride>(erased[j]);
-      recalled[j] = cuda::warp_sum<kLanes, kStride>(recalled[j]);
-    }
+    cuda::warp_sums<kLanes, kStride>(erased);
+    cuda::warp_sums<kLanes, kStride>(recalled);
     if constexpr (kLanes < Shape::kKeyLanes) {
       using Run = typename State::Run;
       const int column = state_.first_column;

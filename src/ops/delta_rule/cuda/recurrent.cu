@@ -126,11 +126,8 @@ class RecurrentBlock {
     float erased[kColumnsPerThread];
     float recalled[kColumnsPerThread];
     state_.read(options, token.terms, erased, recalled);
-#pragma unroll
-    for (int j = 0; j < kColumnsPerThread; ++j) {
-      erased[j] = cuda::warp_sum<kKeyLanes>(erased[j]);
-      recalled[j] = cuda::warp_sum<kKeyLanes>(recalled[j]);
-    }
+    cuda::warp_sums<kKeyLanes>(erased);
+    cuda::warp_sums<kKeyLanes>(recalled);
     const float output = state_.advance(token.terms, token.factors, erased, recalled);
     const int column = state_.first_column + state_.key_lane;
     if (state_.key_lane < kColumnsPerThread && column < columns_) {

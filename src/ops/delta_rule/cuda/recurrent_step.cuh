@@ -80,7 +80,9 @@ struct alignas(16) KeySums {
     qk += other.qk;
   }
   __device__ __forceinline__ KeySums over_warp() const {
-    return {cuda::warp_sum(qq), cuda::warp_sum(kk), cuda::warp_sum(qk)};
+    float sums[] = {qq, kk, qk};
+    cuda::warp_sums<cuda::kWarpSize>(sums);
+    return {sums[0], sums[1], sums[2]};
   }
 };
 

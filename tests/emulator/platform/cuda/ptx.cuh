@@ -24,6 +24,21 @@ inline float fast_exp2(float x) { return flush_subnormal(std::exp2(x)); }
 
 inline float fast_reciprocal(float x) { return flush_subnormal(1.0F / flush_subnormal(x)); }
 
+// Adds in the order of the shuffles that it replaces.
+template <int kLanes, int kStride = 1, int kCount>
+void warp_sums(float (&values)[kCount]) {
+  const auto* all = emulator::exchange(values);
+  const int first = emulator::lane() & ~((kLanes - 1) * kStride);
+  for (int i = 0; i < kCount; ++i) {
+    float sums[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] = all[first + lane * kStride][i];
+    for (int step = 1; step < kLanes; step *= 2) {
+      for (int lane = 0; lane < kLanes; lane += 2 * step) sums[lane] += sums[lane + step];
+    }
+    values[i] = sums[0];
+  }
+}
+
 template <class T>
 uint32_t pack_pair(float low, float high) {
   return from_float<T>(low).bits | uint32_t{from_float<T>(high).bits} << 16U;
