@@ -51,6 +51,7 @@ NB_MODULE(_native, module) {  // NOLINT: the macro is nanobind's.
   dk::python::bind_settings(module);
   dk::python::bind_ops(module);
   dk::python::bind_kernels(module);
+  dk::python::bind_plain_tensors(module);
   module.attr("BAD_LENGTHS") = int{DK_FLAG_BAD_LENGTHS};
   module.attr("BAD_SLOT") = int{DK_FLAG_BAD_SLOT};
 }

@@ -1,4 +1,5 @@
 import importlib
+import inspect
 
 import pytest
 import torch
@@ -38,7 +39,8 @@ def prompt(device, batch, tokens):
 
 def logits_by_part(model, tokens, lengths):
     """Feeds `tokens` through one cache, in parts of these lengths."""
-    name = "cache_params" if model.config.model_type == "mamba2" else "past_key_values"
+    accepted = inspect.signature(model.forward).parameters
+    name = next(name for name in ("cache", "cache_params", "past_key_values") if name in accepted)
     cache, logits = None, []
     for part in tokens.split(lengths, dim=1):
         output = model(part, use_cache=True, **{name: cache})
@@ -187,3 +189,13 @@ def test_a_forward_with_gradients_on_works_and_its_backward_fails(device):
         assert error(logits, expected) < FLOAT32_LIMIT
         with pytest.raises(NotImplementedError, match="no backward"):
             logits.sum().backward()
+
+
+def test_a_patched_layer_compiles_whole(launches):
+    layer = tiny_models.build("qwen3_5", "cpu").model.layers[0].linear_attn
+    hidden = random("cpu", 1, 9, 64)
+    expected = layer(hidden)
+    patch("qwen3_5")
+    result = torch.compile(layer, fullgraph=True, backend="aot_eager")(hidden)
+    assert error(result, expected) < FLOAT32_LIMIT
+    assert sum(launches("delta_rule").values()) == 1

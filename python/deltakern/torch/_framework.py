@@ -3,14 +3,13 @@
 import sys
 
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from deltakern import _native
 
 
 def _to_capsule(tensor: torch.Tensor) -> object:
     # What `__dlpack__` returns, without its demand that the tensor's device be the current one.
-    return to_dlpack(tensor.detach())
+    return torch.to_dlpack(tensor.detach())
 
 
 def _current_stream(device: int) -> int:

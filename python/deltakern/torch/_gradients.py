@@ -59,4 +59,4 @@ def attach(op: str, result: Tensor, sources: Sequence[Tensor]) -> None:
     if torch.compiler.is_compiling():
         result.copy_(torch.ops.deltakern.attach(result.detach(), list(sources), op))
     else:
-        _Written.apply(result, op, *sources)
+        _Written.apply(result, op, *sources)  # type: ignore[no-untyped-call]

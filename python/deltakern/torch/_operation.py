@@ -8,10 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch import Tensor, is_grad_enabled
+from torch._C import _increment_version, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from deltakern import _native
@@ -25,6 +24,7 @@ Runner = Callable[[Tensors, Options, Tensors, str | None], None]
 
 _OUTPUTS = ("out", "final_state", "error_flag")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_are_plain = _native.PlainTensors(*_PLAIN_TYPES, torch.strided).holds_for
 
 # The C ABI's names, where ours differ.
 _SPELLINGS = {
@@ -70,19 +70,12 @@ class Operation:
 
     def choose_runner(self, inputs: Tensors, outputs: Tensors) -> Runner:
         """How to run on these tensors. Outputs that have yet to be made are None."""
-        if not _is_recorded() and forward_ad._current_level < 0:
-            wants_gradients = torch.is_grad_enabled()
-            for tensor in inputs + outputs:
-                if tensor is not None and (
-                    type(tensor) not in _PLAIN_TYPES
-                    or (wants_gradients and tensor.requires_grad)
-                    or tensor.layout is not torch.strided
-                    or tensor.is_nested
-                    or tensor.is_neg()
-                ):
-                    break
-            else:
-                return self._run_directly
+        if (
+            not _is_recorded()
+            and forward_ad._current_level < 0
+            and _are_plain(inputs + outputs, is_grad_enabled())
+        ):
+            return self._run_directly
         for name, tensor in zip(self._inputs + _OUTPUTS, inputs + outputs, strict=True):
             if tensor is not None:
                 self._check(name, tensor)
@@ -104,21 +97,21 @@ class Operation:
         if tensor.is_neg():
             raise ValueError(f"{prefix} plain memory to write, got a lazily negated view")
         base = tensor if tensor._base is None else tensor._base
-        if torch.is_grad_enabled() and base.requires_grad and base.is_leaf:
+        if is_grad_enabled() and base.requires_grad and base.is_leaf:
             raise RuntimeError(f"{prefix} memory to write, got a leaf that requires grad")
 
     def _run_directly(
         self, inputs: Tensors, options: Options, outputs: Tensors, kernel: str | None
     ) -> None:
         try:
-            self._native(_framework.TORCH, (*inputs, *options, *outputs, kernel))
+            self._native(_framework.TORCH, inputs + options + outputs + (kernel,))  # noqa: RUF005
         except REFUSALS as error:
             if str(error).startswith(self.name):
                 # The library says "slots" where one tensor gives both kinds.
                 slots = "write_slots" if inputs[-4] is None else "read_slots"
                 respell(error, {**_SPELLINGS, "slots:": f"{slots}:"})
             raise
-        increment_version([tensor for tensor in outputs if tensor is not None])
+        _increment_version([tensor for tensor in outputs if tensor is not None])
 
     def _run_from_dispatcher(self, *arguments: Any) -> None:
         count = len(self._inputs)
@@ -142,7 +135,7 @@ class Operation:
             else:
                 resolved = tuple(None if t is None else t.resolve_neg() for t in inputs)
                 self._run_directly(resolved, options, outputs, kernel)
-        if torch.is_grad_enabled():
+        if is_grad_enabled():
             for result in results:
                 if sources or result.requires_grad:
                     # A result is made from its own past too, where it has one.

@@ -20,13 +20,11 @@ _CONV: dict[str, Function] = {
     "causal_conv1d_fn": _replacements.convolve,
     "causal_conv1d_update": _replacements.convolve_cached,
 }
-_GDN: dict[str, Function] = {
-    **_CONV,
+_GDN: dict[str, Function] = _CONV | {
     "torch_chunk_gated_delta_rule": _replacements.chunked_rule,
     "torch_recurrent_gated_delta_rule": _replacements.rule,
 }
-_KDA: dict[str, Function] = {
-    **_CONV,
+_KDA: dict[str, Function] = _CONV | {
     "chunk_kimi_delta_attention": _replacements.chunked_rule,
     "recurrent_kimi_delta_attention": _replacements.rule,
 }

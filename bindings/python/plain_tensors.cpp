@@ -1,0 +1,57 @@
+// Tells whether torch tensors are no more than their memory. DLPack does not say, and asking from
+// Python would be the largest cost of a decode step.
+#include <utility>
+
+#include "bindings.h"
+
+namespace dk::python {
+namespace {
+
+nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+class PlainTensors {
+ public:
+  PlainTensors(nb::object tensor_type, nb::object parameter_type, nb::object strided)
+      : tensor_type_(std::move(tensor_type)),
+        parameter_type_(std::move(parameter_type)),
+        strided_(std::move(strided)),
+        requires_grad_(tensor_type_.attr("requires_grad")),
+        layout_(tensor_type_.attr("layout")),
+        is_nested_(tensor_type_.attr("is_nested")),
+        is_neg_(tensor_type_.attr("is_neg")) {}
+
+  [[nodiscard]] bool holds_for(const nb::tuple& tensors, bool wants_gradients) const {
+    for (const nb::handle tensor : tensors) {
+      if (tensor.is_none()) continue;
+      if (!tensor.type().is(tensor_type_) && !tensor.type().is(parameter_type_)) return false;
+      if (wants_gradients && read(requires_grad_, tensor).is(Py_True)) return false;
+      if (!read(layout_, tensor).is(strided_) || read(is_nested_, tensor).is(Py_True)) return false;
+      if (checked(PyObject_CallOneArg(is_neg_.ptr(), tensor.ptr())).is(Py_True)) return false;
+    }
+    return true;
+  }
+
+ private:
+  // An attribute through its descriptor, which saves looking the name up.
+  static nb::object read(nb::handle descriptor, nb::handle tensor) {
+    const descrgetfunc get = Py_TYPE(descriptor.ptr())->tp_descr_get;
+    if (get == nullptr) throw nb::type_error("expected the tensor type to have descriptors");
+    return checked(get(descriptor.ptr(), tensor.ptr(), nullptr));
+  }
+
+  nb::object tensor_type_, parameter_type_, strided_;
+  nb::object requires_grad_, layout_, is_nested_, is_neg_;
+};
+
+}  // namespace
+
+void bind_plain_tensors(nb::module_& module) {
+  nb::class_<PlainTensors>(module, "PlainTensors")
+      .def(nb::init<nb::object, nb::object, nb::object>())
+      .def("holds_for", &PlainTensors::holds_for);
+}
+
+}  // namespace dk::python
