@@ -140,6 +140,20 @@ def test_a_compiled_forward_works_with_gradients_on(device, compile_whole):
         o.sum().backward()
 
 
+def test_a_compiled_step_keeps_the_past_of_its_state_in_the_graph():
+    x, weight, start = random("cpu", 1, 2, 8), random("cpu", 8, 4), random("cpu", 1, 8, 3)
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(start):
+        state = start * 2
+        return causal_conv1d(x, weight, initial_state=state, final_state=state)[1]
+
+    state = step(start.requires_grad_())
+    assert_close(state, oracles.conv(x, weight, initial_state=2 * start)[1])
+    with pytest.raises(NotImplementedError, match="no backward"):
+        state.sum().backward()
+
+
 def test_a_traced_call_is_recorded():
     x, other, weight = random("cpu", 1, 5, 8), random("cpu", 1, 5, 8), random("cpu", 8, 4)
     traced = make_fx(lambda x: causal_conv1d(x, weight)[0])(x)

@@ -29,6 +29,7 @@ _GDN = {
     "linear_value_head_dim": 64,
 }
 _EXPERTS = {
+    "experts_implementation": "eager",
     "num_experts": 2,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 16,

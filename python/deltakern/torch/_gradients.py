@@ -35,9 +35,10 @@ def _save_sources(ctx: Any, inputs: tuple[Tensor, list[Tensor], str], output: Te
     ctx.sources = [(source.shape, source.dtype) for source in sources]
 
 
-def _trace_refusal(ctx: Any, gradient: Tensor) -> tuple[None, list[Tensor], None]:
+def _trace_refusal(ctx: Any, gradient: Tensor) -> tuple[Tensor, list[Tensor], None]:
     refusal = torch.ops.deltakern.refuse_gradient(gradient, ctx.op)
-    return None, [refusal.to(dtype).expand(shape) for shape, dtype in ctx.sources], None
+    for_sources = [refusal.to(dtype).expand(shape) for shape, dtype in ctx.sources]
+    return refusal.expand_as(gradient), for_sources, None
 
 
 def _attach(result: Tensor, sources: list[Tensor], op: str) -> Tensor:
@@ -57,6 +58,6 @@ torch.library.register_fake("deltakern::refuse_gradient", lambda like, _: like.n
 def attach(op: str, result: Tensor, sources: Sequence[Tensor]) -> None:
     """Makes `result`, which a kernel has just written, depend on `sources`."""
     if torch.compiler.is_compiling():
-        result.copy_(torch.ops.deltakern.attach(result.detach(), list(sources), op))
+        result.copy_(torch.ops.deltakern.attach(result, list(sources), op))
     else:
         _Written.apply(result, op, *sources)  # type: ignore[no-untyped-call]
