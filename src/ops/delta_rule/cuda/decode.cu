@@ -23,8 +23,9 @@ constexpr int64_t kMaxTokens = 8;
 constexpr int64_t kMaxMeanPackedTokens = 4;
 
 // kKeysDense: the pool is [V, K], not [K, V]. Neighbouring lanes lie along the dense axis.
+// kResidentThreads is the most that leaves a thread enough registers not to spill.
 template <class T, bool kKeysDenseArg, int kKeysArg, int kColumnsArg = 32,
-          int kThreadsArg = kKeysArg, int kResidentThreads = 640>
+          int kThreadsArg = kKeysArg, int kResidentThreads = kKeysDenseArg ? 640 : 512>
 struct DecodeShape {
   using Element = T;  // Of the pools
   static constexpr bool kKeysDense = kKeysDenseArg;
