@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(deltakern VERSION 0.1.0 LANGUAGES C CXX)
 
-set(DELTAKERN_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if nvcc is found")
+set(DELTAKERN_CUDA AUTO CACHE STRING
+  "Build the CUDA back end: ON, OFF, AUTO if nvcc is found, or EMULATED on the CPU for tests")
 option(DELTAKERN_TESTS "Build the C++ tests (needs GoogleTest)" OFF)
 option(DELTAKERN_PYTHON "Build the Python extension (needs nanobind)" OFF)
 

@@ -1,0 +1,350 @@
+// Every delta-rule kernel against the float64 reference, one feature at a time.
+#include <functional>
+
+#include "support/batches.h"
+#include "support/delta_rule_case.h"
+#include "support/fixture.h"
+
+namespace dk::test {
+namespace {
+
+using Case = DeltaRuleCase;
+
+constexpr int64_t kPrefill = 70;  // A whole chunk of 64 and a part of one.
+
+class DeltaRuleConformance : public KernelTest {
+ protected:
+  void check_case(const Case& spec) { check_shared(DeltaRuleCall(spec)); }
+
+  void check_batch(const Batch& batch) {
+    for (const Case& spec : typical_delta_rules(batch, small())) check_case(spec);
+  }
+
+  // Tries `edit` on each typical case, for prefill and for decode.
+  void check_feature(const std::function<void(Case&)>& edit) {
+    for (const Batch& batch : {Batch{.tokens = kPrefill}, Batch{.rows = 2, .tokens = 1}}) {
+      for (Case spec : typical_delta_rules(batch, small())) {
+        edit(spec);
+        check_case(spec);
+      }
+    }
+  }
+
+  // Tries `rule` once at each typical dtype and size.
+  void check_rule(const Rule& rule) {
+    for (const int64_t tokens : {kPrefill, int64_t{1}}) {
+      check_case({rule, DK_BFLOAT16, 128, 128, {.tokens = tokens}});
+      check_case({rule, DK_FLOAT16, 64, 64, {.tokens = tokens}});
+      check_case({rule, DK_FLOAT32, 19, 37, {.tokens = tokens}});
+    }
+  }
+
+  // The three rules in every dtype, for prefill and for decode.
+  void check_head_size(int64_t key_dim, int64_t value_dim) {
+    for (const Rule& rule : {kGdn, kKda, kGdn2}) {
+      for (const dk_dtype dtype : {DK_BFLOAT16, DK_FLOAT16, DK_FLOAT32}) {
+        Case spec{rule, dtype, key_dim, value_dim};
+        const bool wide = key_dim * value_dim > int64_t{128} * 192;
+        if (small() || wide) spec.value_heads = 1;
+        spec.batch.tokens = (small() && wide) || key_dim > 256 ? 18 : kPrefill;
+        check_case(spec);
+        spec.batch = {.rows = 2, .tokens = 1};
+        spec.state_layout = dtype == DK_FLOAT16 ? DK_STATE_KV : DK_STATE_VK;
+        check_case(spec);
+      }
+    }
+  }
+};
+
+TEST_P(DeltaRuleConformance, HeadSize64) { check_head_size(64, 64); }
+TEST_P(DeltaRuleConformance, HeadSize128) { check_head_size(128, 128); }
+TEST_P(DeltaRuleConformance, HeadSize256) { check_head_size(256, 256); }
+TEST_P(DeltaRuleConformance, HeadSize96By192) { check_head_size(96, 192); }
+
+TEST_P(DeltaRuleConformance, HeadSize512) {
+  if (small()) {
+    check_case({kKda, DK_BFLOAT16, 512, 512, {.tokens = 2}, 1, 1});
+    check_case({kGdn, DK_FLOAT32, 512, 512, {.tokens = 1}, 1, 1});
+  } else {
+    check_head_size(512, 512);
+  }
+}
+
+TEST_P(DeltaRuleConformance, UnequalHeadSizes) {
+  check_head_size(64, 128);
+  check_head_size(128, 64);
+  if (!small()) check_head_size(128, 256);
+}
+
+TEST_P(DeltaRuleConformance, OddHeadSizes) {
+  check_head_size(1, 33);
+  check_head_size(7, 5);
+  check_head_size(48, 80);
+  check_head_size(129, 17);
+  if (!small()) check_head_size(515, 9);
+  check_case({kGdn, DK_FLOAT32, 33, 1});
+}
+
+TEST_P(DeltaRuleConformance, Float64) {
+  for (const Rule& rule : {kGdn, kKda, kGdn2}) {
+    Case spec{rule, DK_FLOAT64, 19, 37};
+    check_case(spec);
+    spec.decay_dtype = spec.state_dtype = DK_FLOAT64;
+    spec.decay_form = DK_DECAY_SOFTPLUS;
+    spec.gate_form = DK_GATE_SIGMOID;
+    spec.normalize_qk = true;
+    check_case(spec);
+  }
+}
+
+TEST_P(DeltaRuleConformance, LengthsAroundChunkEdges) {
+  const Integers all = {2, 3, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 200};
+  for (const int64_t tokens : small() ? Integers{2, 16, 17, 33, 63, 64, 65, 129} : all) {
+    for (Case spec : typical_delta_rules({.tokens = tokens}, small())) {
+      spec.value_heads = 1;
+      check_case(spec);
+    }
+  }
+}
+
+TEST_P(DeltaRuleConformance, AbsentGates) {
+  check_rule({});
+  check_rule({.g = Gate::kPerHead});
+  check_rule({.g = Gate::kPerChannel});
+  check_rule({.beta = Gate::kPerHead});
+  check_rule({.g = Gate::kPerChannel, .erase = Gate::kPerChannel});
+  check_rule({.g = Gate::kPerChannel, .write = Gate::kPerChannel});
+}
+
+TEST_P(DeltaRuleConformance, MixedGateShapes) {
+  constexpr Gate kHead = Gate::kPerHead;
+  constexpr Gate kChannel = Gate::kPerChannel;
+  check_rule({.g = kHead, .erase = kHead, .write = kHead});
+  check_rule({.g = kHead, .erase = kChannel, .write = kChannel});
+  check_rule({.g = kChannel, .erase = kHead, .write = kChannel});
+  check_rule({.erase = kChannel, .write = kHead});
+}
+
+TEST_P(DeltaRuleConformance, PerChannelBeta) {
+  check_rule({.g = Gate::kPerHead, .beta = Gate::kPerChannel});
+  check_rule({.g = Gate::kPerChannel, .beta = Gate::kPerChannel});
+}
+
+TEST_P(DeltaRuleConformance, ValueDecay) {
+  for (Rule rule : {kGdn, kGdn2, Rule{.beta = Gate::kPerChannel}}) {
+    rule.value_decay = true;
+    check_rule(rule);
+  }
+}
+
+TEST_P(DeltaRuleConformance, NoDecay) {
+  check_feature([](Case& spec) { spec.decay = kNoDecay; });
+}
+
+TEST_P(DeltaRuleConformance, StrongDecay) {
+  check_feature([](Case& spec) { spec.decay = kStrongDecay; });
+}
+
+TEST_P(DeltaRuleConformance, BetaUpToTwo) {
+  check_feature([](Case& spec) { spec.largest_beta = 2; });
+}
+
+TEST_P(DeltaRuleConformance, RawGates) {
+  check_feature([](Case& spec) {
+    spec.decay_form = DK_DECAY_SOFTPLUS;
+    spec.gate_form = DK_GATE_SIGMOID;
+  });
+  check_feature([](Case& spec) {
+    spec.decay_form = DK_DECAY_BOUNDED;
+    spec.gate_form = DK_GATE_TWICE_SIGMOID;
+  });
+  check_feature([](Case& spec) {
+    spec.decay_form = DK_DECAY_SOFTPLUS;
+    spec.decay_dtype = spec.dtype;
+    spec.has_dt_bias = false;
+  });
+}
+
+TEST_P(DeltaRuleConformance, NormalizationAndScale) {
+  check_feature([](Case& spec) { spec.normalize_qk = true; });
+  check_feature([](Case& spec) {
+    spec.normalize_qk = true;
+    spec.norm_eps = 30;
+    spec.scale = -1.5;
+  });
+}
+
+TEST_P(DeltaRuleConformance, GateDtypes) {
+  check_feature([](Case& spec) {
+    spec.decay_dtype = DK_BFLOAT16;
+    spec.gate_dtype = DK_FLOAT32;
+  });
+  check_feature([](Case& spec) {
+    spec.decay_dtype = DK_FLOAT16;
+    spec.gate_dtype = spec.dtype == DK_BFLOAT16 ? DK_FLOAT16 : DK_BFLOAT16;
+  });
+}
+
+TEST_P(DeltaRuleConformance, StateDtypesAndLayouts) {
+  check_feature([](Case& spec) { spec.state_layout = DK_STATE_VK; });
+  check_feature([](Case& spec) { spec.state_dtype = DK_BFLOAT16; });
+  check_feature([](Case& spec) {
+    spec.state_dtype = spec.dtype == DK_BFLOAT16 ? DK_BFLOAT16 : DK_FLOAT16;
+    spec.state_layout = DK_STATE_VK;
+    spec.batch.states = States::kInPlace;
+  });
+}
+
+TEST_P(DeltaRuleConformance, StatesOfDifferentDtypesAndStrides) {
+  for (const int64_t tokens : {kPrefill, int64_t{1}}) {
+    for (const Case& spec : typical_delta_rules({.tokens = tokens}, small())) {
+      DeltaRuleCall call(spec);
+      call.initial_state = call.initial_state.as(DK_BFLOAT16);
+      check(call);
+      call.initial_state = call.initial_state.as(DK_FLOAT32);
+      call.initial_state.strides[2] = 1;
+      call.initial_state.strides[3] = spec.key_dim;
+      call.description += "; transposed initial state";
+      check(call);
+    }
+  }
+}
+
+TEST_P(DeltaRuleConformance, GroupedAndTiledHeads) {
+  for (const dk_head_order order : {DK_HEADS_GROUPED, DK_HEADS_TILED}) {
+    check_feature([&](Case& spec) {
+      spec.key_heads = 2;
+      spec.value_heads = order == DK_HEADS_GROUPED && !small() ? 6 : 4;
+      spec.head_order = order;
+      spec.decay_form = DK_DECAY_SOFTPLUS;  // Its parameters go by value head.
+      if (small() && spec.batch.tokens > 1) spec.batch.tokens = 18;
+    });
+  }
+  check_feature([](Case& spec) { spec.key_heads = spec.value_heads = small() ? 2 : 3; });
+}
+
+// Rows of per-head gates are then not a multiple of 16 bytes.
+TEST_P(DeltaRuleConformance, TwelveHeads) {
+  for (const int64_t tokens : {small() ? 3 : kPrefill, int64_t{1}}) {
+    for (Case spec : typical_delta_rules({.tokens = tokens}, /*few=*/true)) {
+      spec.key_heads = spec.value_heads = 12;
+      check_case(spec);
+    }
+  }
+}
+
+TEST_P(DeltaRuleConformance, OptionalStates) {
+  for (const int64_t length : {small() ? 18 : kPrefill, int64_t{1}}) {
+    for (const Batch& batch : batches_with_optional_states(length)) check_batch(batch);
+  }
+}
+
+TEST_P(DeltaRuleConformance, PackedSequences) {
+  for (const int64_t length : {kPrefill, int64_t{1}}) {
+    for (const Batch& batch : packed_batches(length)) check_batch(batch);
+  }
+  if (!small()) check_batch(Batch::packed({64, 63, 65, 128, 1, 17}));
+}
+
+TEST_P(DeltaRuleConformance, Slots) {
+  for (const int64_t length : {small() ? 18 : kPrefill, int64_t{1}}) {
+    for (const Batch& batch : batches_with_slots(length)) check_batch(batch);
+  }
+}
+
+TEST_P(DeltaRuleConformance, AsServingEnginesCallIt) {
+  check_feature([](Case& spec) {
+    spec.batch = batches_with_slots(spec.batch.tokens).back();
+    spec.state_layout = DK_STATE_VK;
+    spec.input_layout = spec.pool_layout = Layout::kProjection;
+    spec.decay_form = DK_DECAY_SOFTPLUS;
+    spec.gate_form = DK_GATE_SIGMOID;
+    spec.normalize_qk = true;
+  });
+}
+
+// Kernels may cut such a sequence into segments that run side by side.
+TEST_P(DeltaRuleConformance, LongSequenceWithFewHeads) {
+  const int64_t tokens = small() ? 330 : 4200;
+  for (const double decay : {kNoDecay, kMildDecay}) {
+    Case spec{kGdn, DK_BFLOAT16, 128, 128, {.tokens = tokens}, 1, 1};
+    spec.decay = decay;
+    check_case(spec);
+  }
+  Case slow{kKda, DK_BFLOAT16, 128, 128, Batch::packed({tokens / 2, 3, tokens / 4}), 1, 1};
+  slow.decay = 1e-3;
+  check_case(slow);
+  check_case({kGdn2, DK_FLOAT16, 64, 64, {.tokens = tokens}, 1, 1});
+  Case exact{kGdn, DK_FLOAT32, 32, 32, {.tokens = tokens}, 1, 1};
+  exact.decay = 1e-3;
+  check_case(exact);
+}
+
+// More sequence-heads than a GPU has multiprocessors, where kernels may change their plan.
+TEST_P(DeltaRuleConformance, LargeManyHeads) {
+  if (small()) GTEST_SKIP() << "too large for an emulator or a sanitizer";
+  for (const Rule& rule : {kGdn, kKda}) {
+    check_case({rule, DK_BFLOAT16, 128, 128, {.rows = 1, .tokens = kPrefill}, 16, 32});
+    check_case({rule, DK_BFLOAT16, 128, 128, {.rows = 9, .tokens = 1}, 16, 32});
+  }
+  check_case({kGdn, DK_BFLOAT16, 128, 128, Batch::packed({130, 1, 20, 65, 7}), 16, 32});
+}
+
+Case random_case(uint64_t seed, int64_t longest) {
+  Random random(seed);
+  const auto any_gate = [&] {
+    return random.pick({Gate::kAbsent, Gate::kPerHead, Gate::kPerChannel});
+  };
+  const auto any_dtype = [&] {
+    return random.pick<dk_dtype>({DK_FLOAT32, DK_BFLOAT16, DK_FLOAT16});
+  };
+  // Half of the cases keep to what tuned kernels take.
+  const bool tuned = random.chance(0.5);
+  Case spec{.rule = random.pick({kGdn, kKda, kGdn2}), .seed = seed};
+  if (tuned) {
+    spec.dtype = random.pick<dk_dtype>({DK_BFLOAT16, DK_BFLOAT16, DK_FLOAT16});
+    spec.key_dim = random.pick({64, 96, 128, 128});
+    spec.value_dim = spec.key_dim == 96 ? 192 : spec.key_dim;
+    spec.input_layout = random.pick({Layout::kDense, Layout::kProjection, Layout::kHeadsFirst});
+  } else {
+    spec.rule = {.g = any_gate(), .beta = any_gate(), .value_decay = random.chance(0.2)};
+    if (spec.rule.beta == Gate::kAbsent) {
+      spec.rule.erase = any_gate();
+      spec.rule.write = any_gate();
+    }
+    spec.dtype = any_dtype();
+    spec.key_dim = random.integer(4, 70);
+    spec.value_dim = random.integer(8, 70);
+    spec.input_layout = static_cast<Layout>(random.integer(0, 7));
+    spec.output_layout = random.pick({Layout::kDense, Layout::kOddStride, Layout::kChannelFirst});
+    spec.pool_layout = random.pick({Layout::kDense, Layout::kOddStride, Layout::kOffByOne});
+    spec.gate_dtype = any_dtype();
+  }
+  spec.batch = random_batch(random, random.chance(0.3) ? 1 : longest);
+  spec.key_heads = random.integer(1, 2);
+  spec.value_heads = spec.key_heads * random.integer(1, 2);
+  spec.head_order = random.pick<dk_head_order>({DK_HEADS_GROUPED, DK_HEADS_TILED});
+  spec.decay = random.pick({kNoDecay, kMildDecay, kMildDecay, 1.0});
+  if (spec.rule.g != Gate::kAbsent) {
+    spec.decay_form = static_cast<dk_decay_form>(random.integer(0, 2));
+  }
+  if (spec.rule.beta != Gate::kAbsent || spec.rule.erase != Gate::kAbsent) {
+    spec.gate_form = static_cast<dk_gate_form>(random.integer(0, 2));
+  }
+  spec.normalize_qk = random.chance(0.5);
+  spec.decay_dtype = random.chance(0.5) ? DK_FLOAT32 : spec.dtype;
+  spec.state_dtype = random.chance(0.7) ? DK_FLOAT32 : DK_BFLOAT16;
+  spec.state_layout = random.pick<dk_state_layout>({DK_STATE_KV, DK_STATE_VK});
+  return spec;
+}
+
+TEST_P(DeltaRuleConformance, RandomMixesOfFeatures) {
+  for (uint64_t seed = 1; seed <= (small() ? 24 : 120); ++seed) {
+    check_case(random_case(seed, small() ? 70 : 140));
+  }
+}
+
+DK_TEST_EACH_KERNEL(DeltaRuleConformance, "delta_rule");
+
+}  // namespace
+}  // namespace dk::test

@@ -1,0 +1,80 @@
+// Describes a call of the delta rule, and makes its seeded inputs.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "support/call.h"
+
+namespace dk::test {
+
+enum class Gate { kAbsent, kPerHead, kPerChannel };
+
+struct Rule {
+  Gate g = Gate::kAbsent;
+  Gate beta = Gate::kAbsent;
+  Gate erase = Gate::kAbsent;
+  Gate write = Gate::kAbsent;
+  bool value_decay = false;
+};
+
+inline constexpr Rule kGdn{.g = Gate::kPerHead, .beta = Gate::kPerHead};
+inline constexpr Rule kKda{.g = Gate::kPerChannel, .beta = Gate::kPerHead};
+inline constexpr Rule kGdn2{
+    .g = Gate::kPerChannel, .erase = Gate::kPerChannel, .write = Gate::kPerChannel};
+
+// The log decay is -strength * softplus(normal).
+inline constexpr double kNoDecay = 0;
+inline constexpr double kMildDecay = 0.1;
+inline constexpr double kStrongDecay = 5;
+
+struct DeltaRuleCase {
+  Rule rule = kGdn;
+  dk_dtype dtype = DK_BFLOAT16;
+  int64_t key_dim = 128;
+  int64_t value_dim = 128;
+  Batch batch;
+  int64_t key_heads = 1;
+  int64_t value_heads = 2;
+  dk_head_order head_order = DK_HEADS_GROUPED;
+
+  double decay = kMildDecay;
+  double largest_beta = 1;  // Activated beta and erase are uniform from 0 to this.
+  dk_decay_form decay_form = DK_DECAY_LOG;
+  bool has_dt_bias = true;  // With a raw decay form.
+  dk_gate_form gate_form = DK_GATE_ACTIVATED;
+  bool normalize_qk = false;  // If not, q and k arrive with length 1.
+  std::optional<double> scale;
+  std::optional<double> norm_eps;
+
+  dk_dtype decay_dtype = DK_FLOAT32;  // Also of a_log and dt_bias.
+  dk_dtype gate_dtype = 0;            // 0: that of the activations
+  dk_dtype state_dtype = DK_FLOAT32;
+  dk_state_layout state_layout = DK_STATE_KV;
+  Layout input_layout = Layout::kDense;
+  Layout output_layout = Layout::kDense;
+  Layout pool_layout = Layout::kDense;
+  uint64_t seed = 1;
+
+  [[nodiscard]] std::string describe() const;
+};
+
+class DeltaRuleCall : public Call {
+ public:
+  explicit DeltaRuleCall(const DeltaRuleCase& spec);
+
+  [[nodiscard]] std::unique_ptr<Call> clone() const override;
+  [[nodiscard]] Entry bind(Placer& placer) const override;
+  std::vector<Tensor*> token_inputs() override;
+
+  Tensor q, k, v, g, beta, erase, write, value_decay, a_log, dt_bias;
+  std::optional<double> scale;
+  std::optional<double> norm_eps;
+  dk_delta_rule_args options = {};  // All but the pointers.
+};
+
+// The three rules at the dtypes and head sizes that kernels are tuned for, and at an odd size.
+// `few` keeps one case for each rule and each kind of kernel.
+std::vector<DeltaRuleCase> typical_delta_rules(const Batch& batch, bool few);
+
+}  // namespace dk::test

@@ -1,0 +1,202 @@
+#include "support/fixture.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <map>
+
+#include "support/causal_conv_case.h"
+#include "support/delta_rule_case.h"
+
+namespace dk::test {
+namespace {
+
+// Which parts of its results a call computes. Worked out here, not by the code under test.
+struct Footprint {
+  Integers written_slots;
+  Integers kept_slots;
+  std::vector<bool> computed_tokens;  // [batch * token]
+};
+
+Footprint footprint_of(const Call& call, const Outcome& outcome) {
+  const int64_t rows = call.output ? call.output.shape[0] : 0;
+  const int64_t tokens = call.output ? call.output.shape[1] : 0;
+  const int64_t slots = outcome.final_state ? outcome.final_state.shape[0] : 0;
+  const Tensor& reads = call.read_slots ? call.read_slots : call.write_slots;
+  const Tensor& writes = call.write_slots ? call.write_slots : call.read_slots;
+  int64_t count = call.output ? rows : slots;
+  if (reads) count = reads.size();
+  if (call.cu_seqlens) count = call.cu_seqlens.size() - 1;
+  const auto at = [](const Tensor& indices, int64_t n, int64_t otherwise) {
+    return indices ? static_cast<int64_t>(indices.values[n]) : otherwise;
+  };
+
+  Footprint footprint{.computed_tokens = std::vector<bool>(rows * tokens)};
+  std::vector<bool> written(slots);
+  for (int64_t n = 0; n < count; ++n) {
+    if (at(reads, n, n) < call.first_valid_slot) continue;
+    const int64_t slot = at(writes, n, n);
+    if (slot >= call.first_valid_slot && slot < slots) written[slot] = true;
+    if (!call.output) continue;
+    const int64_t end = at(call.cu_seqlens, n + 1, (n + 1) * tokens);
+    for (int64_t t = at(call.cu_seqlens, n, n * tokens); t < end; ++t) {
+      footprint.computed_tokens[t] = true;
+    }
+  }
+  for (int64_t slot = 0; slot < slots; ++slot) {
+    (written[slot] ? footprint.written_slots : footprint.kept_slots).push_back(slot);
+  }
+  return footprint;
+}
+
+void report(const Call& call, const std::string& problem) {
+  ADD_FAILURE() << problem << "\n  in " << call.description;
+}
+
+}  // namespace
+
+double error_limit(dk_dtype dtype) {
+  if (dtype == DK_BFLOAT16) return 5e-3;
+  if (dtype == DK_FLOAT16) return 1e-3;
+  return dtype == DK_FLOAT32 ? 1e-5 : 1e-12;
+}
+
+std::string kernel_label(const testing::TestParamInfo<KernelRow>& info) {
+  return info.param.label();
+}
+
+void KernelTest::SetUp() {
+  if (!kernel().unavailable.empty()) GTEST_SKIP() << kernel().unavailable;
+}
+
+void KernelTest::TearDown() {
+  if (accepted_ == 0 && !IsSkipped() && !HasFailure()) {
+    GTEST_SKIP() << "the kernel takes none of these cases: " << refusal_;
+  }
+}
+
+bool KernelTest::small() {
+#ifdef DK_CUDA_EMULATED
+  if (on_cuda()) return true;
+#endif
+  const char* value = std::getenv("DELTAKERN_TEST_SMALL");
+  return value != nullptr && std::string(value) == "1";
+}
+
+bool KernelTest::accepts(const Launch& launch, const Call& call) {
+  if (launch.status() != DK_ERROR_UNSUPPORTED) {
+    ++accepted_;
+    return true;
+  }
+  refusal_ = launch.message();
+  const std::string refusal = launch.backend_refusal();
+  if (!refusal.empty()) report(call, "no kernel of the back end takes the call: " + refusal);
+  return false;
+}
+
+std::optional<Outcome> KernelTest::run(const Call& call) {
+  if (on_cuda() && call.dtype == DK_FLOAT64) {
+    refusal_ = "only the host has float64";
+    return std::nullopt;
+  }
+  try {
+    Launch launch(call, kernel());
+    if (!accepts(launch, call)) return std::nullopt;
+    Outcome outcome = launch.run();
+    expect_clean(call, outcome);
+    if (outcome.status != DK_OK) return std::nullopt;
+    return outcome;
+  } catch (const std::runtime_error& error) {
+    // A fault on a GPU ends the test, as every later call would fail too.
+    throw std::runtime_error(error.what() + ("\n  in " + call.description));
+  }
+}
+
+std::optional<Outcome> KernelTest::check(const Call& call) {
+  std::optional<Outcome> outcome = run(call);
+  if (outcome) expect_matches(call, *outcome, reference(call));
+  return outcome;
+}
+
+void KernelTest::check_shared(const Call& call) {
+  if (const auto outcome = run(call)) expect_matches(call, *outcome, shared_reference(call));
+}
+
+const Outcome& KernelTest::shared_reference(const Call& call) {
+  // A test runs on all its kernels before the next one starts, so one test's results are kept.
+  static std::string cached_test;
+  static std::map<std::string, Outcome> cache;
+  const testing::TestInfo& info = *testing::UnitTest::GetInstance()->current_test_info();
+  const std::string name = info.name();
+  const std::string test = info.test_suite_name() + name.substr(0, name.find('/'));
+  if (test != cached_test) cache.clear();
+  cached_test = test;
+  if (!cache.contains(call.description)) cache.emplace(call.description, reference(call));
+  return cache.at(call.description);
+}
+
+KernelTest::Calls KernelTest::calls(const Batch& batch, bool few) {
+  Calls all;
+  if (kernel().op == "delta_rule") {
+    for (const DeltaRuleCase& spec : typical_delta_rules(batch, few)) {
+      all.push_back(std::make_unique<DeltaRuleCall>(spec));
+    }
+  } else if (kernel().op == "causal_conv") {
+    for (const CausalConvCase& spec : typical_causal_convs(batch, few)) {
+      all.push_back(std::make_unique<CausalConvCall>(spec));
+    }
+  } else {
+    ADD_FAILURE() << "no typical cases for " << kernel().op;
+  }
+  return all;
+}
+
+void KernelTest::expect_clean(const Call& call, const Outcome& actual) {
+  if (actual.status != DK_OK) report(call, "the call failed: " + actual.message);
+  if (actual.error_flag != 0) report(call, "error flag " + std::to_string(actual.error_flag));
+  if (!actual.stray_writes.empty()) report(call, "stray writes to:" + actual.stray_writes);
+}
+
+void KernelTest::expect_matches(const Call& call, const Outcome& actual, const Outcome& expected,
+                                std::optional<double> other_limit) {
+  const Footprint footprint = footprint_of(call, actual);
+  const double limit = other_limit.value_or(error_limit(call.dtype));
+  expect_close(call, "output", actual.output, expected.output, limit);
+  const auto tokens = static_cast<int64_t>(footprint.computed_tokens.size());
+  for (int64_t t = 0; t < tokens; ++t) {
+    const int64_t width = actual.output.size() / tokens;
+    const auto row = actual.output.values.begin() + t * width;
+    if (!footprint.computed_tokens[t] && std::count(row, row + width, 0.0) != width) {
+      report(call, "the output of unused token " + std::to_string(t) + " is not zero");
+      break;
+    }
+  }
+  if (!actual.final_state) return;
+  expect_close(call, "written slots", actual.final_state.take(0, footprint.written_slots),
+               expected.final_state.take(0, footprint.written_slots),
+               std::max(limit, error_limit(actual.final_state.dtype)));
+  const Tensor& before = call.in_place ? call.initial_state : call.final_state;
+  expect_same_bits(call, "unwritten slots", actual.final_state.take(0, footprint.kept_slots),
+                   before.take(0, footprint.kept_slots));
+}
+
+void KernelTest::expect_close(const Call& call, const char* what, const Tensor& actual,
+                              const Tensor& expected, double limit) {
+  const double error = relative_error(actual, expected);
+  if (error <= limit) return;
+  char figures[64];
+  snprintf(figures, sizeof(figures), ": error %.2e, limit %.1e; ", error, limit);
+  report(call, what + (figures + worst_difference(actual, expected)));
+}
+
+void KernelTest::expect_same_bits(const Call& call, const char* what, const Tensor& actual,
+                                  const Tensor& expected) {
+  const std::string difference = bit_difference(actual, expected);
+  if (!difference.empty()) report(call, what + (": other bits: " + difference));
+}
+
+void KernelTest::expect_zero(const Call& call, const char* what, const Tensor& actual) {
+  expect_close(call, what, actual, Tensor(actual.dtype, actual.shape), 0);
+}
+
+}  // namespace dk::test

@@ -1,0 +1,141 @@
+#include "support/launch.h"
+
+#include <cctype>
+#include <stdexcept>
+#include <utility>
+
+namespace dk::test {
+namespace {
+
+const dk_tensor* descriptor_of(const PlacedTensor* placed) {
+  return placed != nullptr ? placed->descriptor() : nullptr;
+}
+
+}  // namespace
+
+std::string KernelRow::label() const {
+  std::string text = op + "_" + (name.find(backend) == std::string::npos ? backend + "_" : "");
+  for (const char letter : name) text += std::isalnum(letter) != 0 ? letter : '_';
+  return text;
+}
+
+std::ostream& operator<<(std::ostream& out, const KernelRow& kernel) { return out << kernel.name; }
+
+std::vector<KernelRow> kernel_rows(const std::string& op, const std::string& backend) {
+  std::vector<KernelRow> rows;
+  for (size_t i = 0; i < dk_kernel_count(); ++i) {
+    dk_kernel_info info = {.struct_size = sizeof(info)};
+    if (dk_get_kernel_info(i, &info) != DK_OK) throw std::runtime_error(dk_last_error());
+    if ((!op.empty() && op != info.op) || (!backend.empty() && backend != info.backend)) continue;
+    KernelRow row{info.op, info.name, info.backend,
+                  info.unavailable != nullptr ? info.unavailable : ""};
+    row.device.type = row.backend == "cuda" ? DK_DEVICE_CUDA : DK_DEVICE_CPU;
+    rows.push_back(row);
+  }
+  return rows;
+}
+
+Launch::Launch(const Call& call, KernelRow kernel, bool widen)
+    : call_(call),
+      kernel_(std::move(kernel)),
+      widen_(widen),
+      error_flag_(kernel_.device, sizeof(int32_t)) {
+  output_ = place("output", call.output);
+  initial_state_ = place("initial_state", call.initial_state);
+  final_state_ = call.in_place ? initial_state_ : place("final_state", call.final_state);
+  entry_ = call.bind(*this);
+  options_ = {.struct_size = sizeof(dk_call),
+              .backend = kernel_.backend.c_str(),
+              .kernel = kernel_.name.c_str(),
+              .error_flag = reinterpret_cast<int32_t*>(error_flag_.data()),
+              .flags = call.flags};
+
+  dk_plan plan = {.struct_size = sizeof(plan)};
+  outcome_.status = entry_(&options_, &plan);
+  if (outcome_.status != DK_OK) outcome_.message = dk_last_error();
+  if (outcome_.status == DK_ERROR_UNSUPPORTED) return;
+  workspace_.emplace(kernel_.device, plan.workspace_bytes);
+  options_.workspace = workspace_->data();
+  options_.workspace_bytes = workspace_->size();
+  upload();
+}
+
+PlacedTensor* Launch::place(const char* name, const Tensor& tensor) {
+  if (!tensor) return nullptr;
+  const bool floating = is_floating(tensor.dtype);
+  const Tensor& source = widen_ && floating ? widened_.emplace_back(tensor.as(DK_FLOAT64)) : tensor;
+  PlacedTensor& placed = arguments_.emplace_back(name, source, kernel_.device).placed;
+  // Planning reads index tensors on the host. The rest waits until the kernel has accepted.
+  if (!floating && kernel_.device.type == DK_DEVICE_CPU) placed.upload(source);
+  return &placed;
+}
+
+const dk_tensor* Launch::input(const char* name, const Tensor& tensor) {
+  return descriptor_of(place(name, tensor));
+}
+
+const dk_tensor* Launch::output() { return descriptor_of(output_); }
+const dk_tensor* Launch::initial_state() { return descriptor_of(initial_state_); }
+const dk_tensor* Launch::final_state() { return descriptor_of(final_state_); }
+
+const dk_slots* Launch::slots() {
+  if (!call_.read_slots && !call_.write_slots && !call_.fresh) return nullptr;
+  slots_ = {.struct_size = sizeof(dk_slots),
+            .read = input("read slots", call_.read_slots),
+            .write = input("write slots", call_.write_slots),
+            .fresh = input("fresh", call_.fresh),
+            .first_valid = call_.first_valid_slot};
+  return &slots_;
+}
+
+std::string Launch::backend_refusal() const {
+  dk_call any_kernel = options_;
+  any_kernel.kernel = nullptr;
+  dk_plan plan = {.struct_size = sizeof(plan)};
+  const dk_status status = entry_(&any_kernel, &plan);
+  if (status == DK_ERROR_FALLBACK) return {};  // Strict mode: a slow kernel does take it.
+  return status == DK_OK ? "" : dk_last_error();
+}
+
+void Launch::upload() {
+  for (Argument& argument : arguments_) argument.placed.upload(*argument.tensor);
+  int32_t zero = 0;
+  error_flag_.copy(Memory::Direction::kUpload, &zero, 0, sizeof(zero));
+  workspace_->poison();
+  synchronize(kernel_.device);  // A side stream does not wait for these copies.
+}
+
+dk_status Launch::start(void* stream) {
+  options_.stream = stream;
+  outcome_.status = entry_(&options_, nullptr);
+  outcome_.message = outcome_.status == DK_OK ? "" : dk_last_error();
+  return outcome_.status;
+}
+
+Outcome Launch::finish() {
+  synchronize(kernel_.device);
+  Outcome outcome = outcome_;
+  if (output_ != nullptr) outcome.output = output_->download();
+  if (final_state_ != nullptr) outcome.final_state = final_state_->download();
+  error_flag_.copy(Memory::Direction::kDownload, &outcome.error_flag, 0, sizeof(int32_t));
+  for (const Argument& argument : arguments_) {
+    if (argument.placed.has_stray_writes()) outcome.stray_writes.append(" ").append(argument.name);
+  }
+  return outcome;
+}
+
+Outcome Launch::run() {
+  if (outcome_.status == DK_ERROR_UNSUPPORTED) return outcome_;
+  start();
+  return finish();
+}
+
+Outcome reference_of(const Call& call, const std::string& op) {
+  Outcome outcome = Launch(call, {op, "reference", "reference"}, /*widen=*/true).run();
+  if (outcome.status != DK_OK) {
+    throw std::runtime_error("the reference refused " + call.description + ": " + outcome.message);
+  }
+  return outcome;
+}
+
+}  // namespace dk::test
