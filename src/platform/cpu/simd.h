@@ -15,7 +15,6 @@
 
 #define DK_UNROLL _Pragma("GCC unroll 16")
 
-// NOLINTBEGIN(portability-simd-intrinsics): this is the layer that hides them.
 namespace dk::cpu::DK_ISA {
 
 #if defined(DK_ISA_AVX512) || defined(DK_ISA_LANES16)
@@ -156,8 +155,8 @@ DK_INLINE void store_narrowed(void* to, Words x) {
 }
 
 // Unlike memcpy, a store through this type cannot alias pointers and counters.
-typedef float UnalignedFloats  // NOLINT(modernize-use-using): Clang would ignore `aligned`.
-    __attribute__((vector_size(kLanes * 4), aligned(4)));
+// A typedef, as Clang ignores `aligned` in an alias.
+typedef float UnalignedFloats __attribute__((vector_size(kLanes * 4), aligned(4)));
 
 DK_INLINE Floats load(const float* from) { return *reinterpret_cast<const UnalignedFloats*>(from); }
 
@@ -228,7 +227,6 @@ inline constexpr int64_t kCacheLine = 64;
 
 // For prefetches: unlike pointer arithmetic, it may leave the object.
 DK_INLINE const void* address_at(const void* base, int64_t bytes) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes);
 }
 
@@ -239,4 +237,3 @@ DK_INLINE void prefetch(const void* base, int64_t bytes) {
 }
 
 }  // namespace dk::cpu::DK_ISA
-// NOLINTEND(portability-simd-intrinsics)

@@ -19,11 +19,9 @@ template <int kCount>
 DK_INLINE void exp_each(Floats (&x)[kCount]) {
   // Adding this rounds to an integer n, and leaves n + 127 in the lowest bits.
   constexpr float kRounder = 0x1.8p23F + 127;
-  // NOLINTBEGIN(modernize-use-std-numbers)
   constexpr float kLog2E = 1.442695F;
   constexpr float kLn2High = 0.693359375F;  // n times it is exact.
   constexpr float kLn2Low = -2.1219444e-4F;
-  // NOLINTEND(modernize-use-std-numbers)
   // A minimax fit on [-ln 2 / 2, ln 2 / 2], within 4e-9.
   constexpr float kFit[] = {
       0.00138145598F, 0.0083687357F, 0.0416683899F, 0.166665205F, 0.499999934F, 1, 1};

@@ -142,7 +142,7 @@ Pool& own_pool() {
 }
 
 int64_t default_thread_count() {
-  const char* text = std::getenv("DELTAKERN_NUM_THREADS");  // NOLINT(concurrency-mt-unsafe)
+  const char* text = std::getenv("DELTAKERN_NUM_THREADS");
   if (text == nullptr || *text == '\0') return usable_cores();
   const char* end = text + std::strlen(text);
   int64_t threads = 0;

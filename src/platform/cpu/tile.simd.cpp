@@ -140,7 +140,7 @@ struct Copy {
 };
 
 template <Direction kDirection>
-void copy(const Tile& tile, float* floats, int64_t stride) {  // NOLINT(*-non-const-parameter)
+void copy(const Tile& tile, float* floats, int64_t stride) {
   if (tile.rows.size == 0) return;
   if (tile.dtype == DK_FLOAT32) {
     Copy<kDirection, float>{tile, floats, stride}.by_best_method();
