@@ -42,7 +42,6 @@ const char* as_text(nb::handle value) {
 
 }  // namespace
 
-// NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): clearing the arrays would cost time.
 Call::Call(const char* op, Framework& framework, nb::handle arguments)
     : op_(op),
       framework_(framework),

@@ -44,7 +44,6 @@ DLTensor Framework::view(nb::handle tensor, std::vector<nb::object>& owners) con
 
 void* Framework::current_stream(int cuda_device) const {
   if (exchange_ == nullptr) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds a stream as an integer.
     return reinterpret_cast<void*>(nb::cast<uintptr_t>(current_stream_(cuda_device)));
   }
   void* stream = nullptr;

@@ -43,7 +43,7 @@ void bind_settings(nb::module_& module) {
 }  // namespace
 }  // namespace dk::python
 
-NB_MODULE(_native, module) {  // NOLINT: the macro is nanobind's.
+NB_MODULE(_native, module) {
   // The front ends' Framework objects and registered kernels live until the process ends.
   nanobind::set_leak_warnings(false);
   dk::python::collect_warnings();

@@ -24,7 +24,7 @@ PoolChoice& pool_choice() {
 
 bool count_in_environment() {
   static const bool given = [] {
-    const char* value = std::getenv("DELTAKERN_NUM_THREADS");  // NOLINT(concurrency-mt-unsafe)
+    const char* value = std::getenv("DELTAKERN_NUM_THREADS");
     return value != nullptr && *value != '\0';
   }();
   return given;

@@ -9,7 +9,7 @@ from deltakern import _native
 
 def _to_capsule(tensor: torch.Tensor) -> object:
     # What `__dlpack__` returns, without its demand that the tensor's device be the current one.
-    return torch.to_dlpack(tensor.detach())
+    return torch._C._to_dlpack(tensor.detach())
 
 
 def _current_stream(device: int) -> int:

@@ -104,7 +104,7 @@ class Operation:
         self, inputs: Tensors, options: Options, outputs: Tensors, kernel: str | None
     ) -> None:
         try:
-            self._native(_framework.TORCH, inputs + options + outputs + (kernel,))  # noqa: RUF005
+            self._native(_framework.TORCH, inputs + options + outputs + (kernel,))
         except REFUSALS as error:
             if str(error).startswith(self.name):
                 # The library says "slots" where one tensor gives both kinds.
