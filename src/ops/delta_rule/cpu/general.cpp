@@ -86,7 +86,7 @@ void advance(const Problem& p, const Slice& slice, int64_t token, const Scratch&
   }
 }
 
-void run_slice(const Problem& p, const Slice& slice, const Scratch& scratch) {
+void run_slice(const Problem& p, const Slice& slice, bool invariant, const Scratch& scratch) {
   const Sequence& sequence = slice.sequence;
   if (sequence.padding) {
     cpu::fill_with_zeros(slice.value_rows(p.o, 0, sequence.length));
@@ -103,7 +103,12 @@ void run_slice(const Problem& p, const Slice& slice, const Scratch& scratch) {
   std::fill_n(scratch.state, p.key_dim * kWidth, 0.0);
   for_each_entry(p.initial_state, sequence.read_slot,
                  [&](int64_t at, double& entry) { entry = p.initial_state.load<double>(at); });
-  for (int64_t t = 0; t < sequence.length; ++t) advance(p, slice, sequence.begin + t, scratch);
+  // A split call passes its state through float32, so an invariant one does after every token.
+  const int64_t rounded = invariant && p.q.dtype != DK_FLOAT64 ? p.key_dim * kWidth : 0;
+  for (int64_t t = 0; t < sequence.length; ++t) {
+    advance(p, slice, sequence.begin + t, scratch);
+    for (int64_t i = 0; i < rounded; ++i) scratch.state[i] = static_cast<float>(scratch.state[i]);
+  }
   for_each_entry(p.final_state, sequence.write_slot,
                  [&](int64_t at, double entry) { p.final_state.store(at, entry); });
 }
@@ -116,7 +121,7 @@ void run(const Problem& p, const Context& context) {
   const Slices slices{p, kWidth};
   cpu::run_tasks(context, slices.count(), scratch_bytes(p), [&](int64_t index, void* memory) {
     cpu::Arena<double> arena{static_cast<double*>(memory)};
-    run_slice(p, slices[index], Scratch(p, arena));
+    run_slice(p, slices[index], context.invariant, Scratch(p, arena));
   });
   zero_gaps(p);
 }
