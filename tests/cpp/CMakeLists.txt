@@ -17,6 +17,10 @@ file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 file(GLOB test_sources CONFIGURE_DEPENDS ${DELTAKERN_TEST_FILES})
 
 add_executable(deltakern_tests ${support_sources} ${test_sources})
+deltakern_add_simd_sources(deltakern_tests simd_probe.simd.cpp)
+if(CMAKE_CROSSCOMPILING)
+  target_compile_definitions(deltakern_tests PRIVATE DK_CROSS_COMPILED)
+endif()
 target_include_directories(deltakern_tests PRIVATE .)
 target_link_libraries(deltakern_tests PRIVATE
   deltakern deltakern_options GTest::gtest_main Threads::Threads
