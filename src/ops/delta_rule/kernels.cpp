@@ -10,6 +10,10 @@ namespace {
 constexpr Row* kTable[] = {
 #ifdef DK_WITH_CUDA
     &row<kCudaDecode>,
+#ifdef DK_WITH_SM90
+    &row<kCudaHopper>,
+#endif
+    &row<kCudaChunked>,
     &row<kCudaRecurrent>,
 #endif
     DK_SIMD_ROWS  // One for each instruction set.

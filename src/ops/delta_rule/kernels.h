@@ -11,6 +11,8 @@ struct Op;
 namespace dk::delta_rule {
 
 extern const Kernel<Problem> kCudaDecode;
+extern const Kernel<Problem> kCudaHopper;
+extern const Kernel<Problem> kCudaChunked;
 extern const Kernel<Problem> kCudaRecurrent;
 extern const Kernel<Problem> kReference;
 

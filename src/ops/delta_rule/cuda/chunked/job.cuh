@@ -1,0 +1,132 @@
+// The work of one block of a chunked kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "ops/delta_rule/cuda/chunked/schedule.h"
+#include "platform/cuda/sequences.cuh"
+
+namespace dk::delta_rule::chunked {
+
+// One launch of a chunked kernel.
+struct Pass {
+  Schedule schedule;
+  bool summarises = false;  // Launch 1 of a split.
+  int value_slices = 0;
+  int slices = 0;  // With those of M, if it summarises.
+  int stages = 0;
+  int32_t* error_flag = nullptr;
+};
+
+// A job's part of a token tensor, resolved once so that a chunk costs little 64-bit arithmetic.
+struct alignas(16) Rows {
+  char* first;
+  int token_bytes;
+  dk_dtype dtype;  // 0 if the tensor is absent
+
+  __device__ __forceinline__ explicit operator bool() const { return dtype != 0; }
+  __device__ __forceinline__ char* at(int token) const {
+    return first + int64_t{token} * token_bytes;
+  }
+};
+
+struct Job {
+  enum Kind { kNothing, kZeroOutput, kScan };
+  Kind kind;
+  int batch, begin, length;
+  int head, key_head;
+  int column, columns;
+  bool emits;       // It writes outputs.
+  bool transition;  // It computes columns of M: it starts from the identity, and v is zero.
+  // Indexed [key channel, column of the slice]. Either may be absent.
+  View<2> from, to;
+  Rows q, k, v, o, g, beta, erase, write;
+};
+
+__device__ __forceinline__ View<2> slice_of_pool(const View<4>& pool, int64_t slot,
+                                                 const Job& job) {
+  if (slot == kNoSlot) return {};
+  const int64_t bytes = pool.offset(slot, job.head, 0, job.column) * size_of(pool.dtype);
+  return {static_cast<char*>(pool.data) + bytes, pool.dtype, {pool.stride[2], pool.stride[3]}};
+}
+
+__device__ __forceinline__ View<2> slice_of_summary(const Problem& p, const Schedule& schedule,
+                                                    int64_t anchor, const Job& job) {
+  const int64_t row = job.column + (job.transition ? p.value_dim : 0);
+  return {schedule.summary(p, anchor, job.head) + row * p.key_dim, DK_FLOAT32, {1, p.key_dim}};
+}
+
+__device__ __forceinline__ Rows rows_of(const View<4>& tensor, const Job& job, int head,
+                                        int column) {
+  if (!tensor) return {};
+  const int size = tensor.dtype == DK_FLOAT32 ? 4 : 2;
+  return {
+      static_cast<char*>(tensor.data) + tensor.offset(job.batch, job.begin, head, column) * size,
+      static_cast<int>(tensor.stride[1]) * size, tensor.dtype};
+}
+
+// Blocks that read the same q and k are neighbours in the grid, so that they meet in L2.
+__device__ __forceinline__ Job find_job(const Problem& p, const Pass& pass, int slice_columns) {
+  const auto heads = static_cast<unsigned>(p.value_heads);
+  const auto slice = static_cast<int>(blockIdx.x % pass.slices);
+  const unsigned slot = blockIdx.x / pass.slices / heads;
+  const Piece piece = pass.schedule.piece(p.sequences, slot);
+  const Sequence& sequence = piece.sequence;
+  cuda::report_faults(sequence, pass.error_flag);
+
+  Job job = {};
+  job.transition = slice >= pass.value_slices;
+  const bool first = piece.index == 0;
+  const bool last = piece.index == piece.count - 1;
+  const bool in_this_pass = pass.summarises ? !last && !(first && job.transition) : last || !first;
+  if (piece.count == 0 || !in_this_pass) return job;
+
+  job.kind = sequence.padding ? Job::kZeroOutput : Job::kScan;
+  const auto length = static_cast<unsigned>(sequence.length);
+  const int64_t step = round_up<int64_t>(ceil_div<unsigned>(length, piece.count), kPieceAlignment);
+  const int64_t skipped = lesser(piece.index * step, sequence.length);
+  job.batch = static_cast<int>(sequence.batch);
+  job.begin = static_cast<int>(sequence.begin + skipped);
+  job.length = static_cast<int>(lesser(step, sequence.length - skipped));
+  job.head = static_cast<int>(blockIdx.x / pass.slices % heads);
+  job.key_head = p.key_head(job.head);
+  job.column = (job.transition ? slice - pass.value_slices : slice) * slice_columns;
+  const auto all_columns = static_cast<int>(job.transition ? p.key_dim : p.value_dim);
+  job.columns = lesser(slice_columns, all_columns - job.column);
+  job.emits = first || !pass.summarises;
+
+  job.q = rows_of(p.q, job, job.key_head, 0);
+  job.k = rows_of(p.k, job, job.key_head, 0);
+  job.g = rows_of(p.g, job, job.head, 0);
+  job.beta = rows_of(p.beta, job, job.head, 0);
+  job.erase = rows_of(p.erase, job, job.head, 0);
+  if (!job.transition) {
+    job.v = rows_of(p.v, job, job.head, job.column);
+    job.o = rows_of(p.o, job, job.head, job.column);
+    job.write = rows_of(p.write, job, job.head, job.column);
+  }
+  if (first) {
+    job.from = slice_of_pool(p.initial_state, sequence.read_slot, job);
+  } else if (!pass.summarises) {
+    job.from = slice_of_summary(p, pass.schedule, slot - 1, job);
+  }
+  if (last) {
+    job.to = slice_of_pool(p.final_state, sequence.write_slot, job);
+  } else if (pass.summarises) {
+    job.to = slice_of_summary(p, pass.schedule, slot, job);
+  }
+  return job;
+}
+
+// Consecutive tokens of a job. `rows` is below a whole chunk only at the job's end.
+struct Chunk {
+  int token;  // Counted from the job's first.
+  int rows;
+};
+
+template <int kTokens>
+__device__ __forceinline__ Chunk chunk_of(const Job& job, int index) {
+  return {index * kTokens, lesser(kTokens, job.length - index * kTokens)};
+}
+
+}  // namespace dk::delta_rule::chunked

@@ -1,0 +1,189 @@
+// The body of every chunked kernel: warps that prepare chunks ahead, and warps that scan them.
+//
+// Each preparing warp owns one stage of shared memory, and takes every `stages`-th chunk. It loads
+// the chunk, prepares it, waits until it has been scanned, and stores its outputs. A `Platform`
+// says how tiles are loaded and multiplied.
+#pragma once
+
+#include <type_traits>
+
+#include "ops/delta_rule/cuda/chunked/prepare_channel.cuh"
+#include "ops/delta_rule/cuda/chunked/prepare_head.cuh"
+#include "ops/delta_rule/cuda/chunked/scan.cuh"
+#include "platform/cuda/device.h"
+#include "platform/cuda/launch.cuh"
+
+namespace dk::delta_rule::chunked {
+
+// Calls `function(in_tile, in_memory, valid)` for the lane's share of a tile's 16-byte pieces.
+template <class T, int kRows, int kColumns, class Function>
+__device__ __forceinline__ void for_pieces(cuda::SharedTile<T, kRows, kColumns>& tile, Rows tensor,
+                                           Chunk chunk, int columns, Function function) {
+  constexpr int kPerRow = kColumns / 8;
+  const int lane = cuda::fresh_lane();
+  const int column = lane % kPerRow * 8;
+  const int rows = column < columns ? chunk.rows : 0;
+  tensor.first = tensor.at(chunk.token + lane / kPerRow) + column * sizeof(T);
+#pragma unroll
+  for (int step = 0; step < kRows; step += cuda::kWarpSize / kPerRow) {
+    const int row = step + lane / kPerRow;
+    function(tile.at(row, column), reinterpret_cast<T*>(tensor.at(step)), row < rows);
+  }
+}
+
+template <class S>
+__device__ __forceinline__ void store_outputs(const Job& job, Chunk chunk, Stage<S>& stage) {
+  using T = typename S::Element;
+  for_pieces(stage.v, job.o, chunk, job.columns, [](const T* from, T* to, bool valid) {
+    cuda::store_if(valid, to, *reinterpret_cast<const uint4*>(from));
+  });
+}
+
+template <class S>
+__device__ __forceinline__ void prefetch_gates(const Problem& p, const Job& job, Chunk chunk) {
+  prefetch_rows<S::kTokens, 4>(job.beta, chunk, 1);
+  if constexpr (S::kPerChannel) {
+    const auto keys = static_cast<int>(p.key_dim);
+    prefetch_rows<S::kTokens, 4 * S::kKeys>(job.g, chunk, p.g_per_channel ? keys : 1);
+    if (!p.erase && !p.write) return;
+    prefetch_rows<S::kTokens, 4 * S::kKeys>(job.erase, chunk, p.erase_per_channel ? keys : 1);
+    prefetch_rows<S::kTokens, 4 * S::kValues>(job.write, chunk,
+                                              p.write_per_channel ? job.columns : 1);
+  } else {
+    prefetch_rows<S::kTokens, 4>(job.g, chunk, 1);
+  }
+}
+
+template <class S, class Platform>
+__device__ __forceinline__ void prepare_chunks(const Problem& p, const Platform& platform,
+                                               Stage<S>& stage, Control<S>& control, int slot,
+                                               int stages) {
+  using Preparer = std::conditional_t<S::kPerChannel, ChannelPreparer<S>, HeadPreparer<S>>;
+  const Job& job = control.job;
+  const int chunks = ceil_div(job.length, S::kTokens);
+  const DecayActivation activate(p, job.head);
+  uint32_t parity = 0;
+  for (int index = slot;; index += stages, parity ^= 1U) {
+    const Chunk chunk = chunk_of<S::kTokens>(job, index);
+    const bool has_previous = index >= stages;
+    if (has_previous) control.scanned[slot].wait(parity ^ 1U);
+    if (index < chunks) platform.start_keys(p, job, chunk, stage, control.loaded[slot]);
+    if (has_previous && job.emits) {
+      store_outputs(job, chunk_of<S::kTokens>(job, index - stages), stage);
+    }
+    if (index >= chunks) return;
+    __syncwarp();
+    platform.start_values(p, job, chunk, stage, control.loaded[slot]);
+
+    Preparer preparer(p, job, chunk, activate, control.dt_bias);
+    platform.finish_loads(job, chunk, stage, control.loaded[slot], parity);
+    __syncwarp();
+    preparer.run(stage, control.factors[slot]);
+    platform.publish_tiles();
+    __syncwarp();
+    if (cuda::lane_index() == 0) control.prepared[slot].arrive();
+
+    // Not earlier: with every stage of every SM ahead by a whole round, L2 would overflow.
+    if (index + stages < chunks) {
+      const Chunk next = chunk_of<S::kTokens>(job, index + stages);
+      platform.prefetch(p, job, next);
+      prefetch_gates<S>(p, job, next);
+    }
+  }
+}
+
+template <bool kEmits, class S, class Mma>
+__device__ __forceinline__ void scan_chunks(Scanner<S, Mma>& scanner, Stage<S>* ring,
+                                            Control<S>& control, int stages) {
+  int slot = 0;
+  uint32_t parity = 0;
+#pragma unroll 1
+  for (int left = control.job.length; left > 0; left -= S::kTokens) {
+    scanner.template step<kEmits>(ring[slot], control.factors[slot], control.prepared[slot],
+                                  parity);
+    __syncwarp();
+    if (cuda::lane_index() == 0) control.scanned[slot].arrive();
+    if (++slot == stages) {
+      slot = 0;
+      parity ^= 1U;
+    }
+  }
+}
+
+// Finds the block's job and sets up its barriers. Returns false if nothing is left to do.
+template <class S>
+__device__ __forceinline__ bool start_block(const Problem& p, const Pass& pass,
+                                            Control<S>& control) {
+  const auto thread = static_cast<int>(threadIdx.x);
+  if (thread == 0) control.job = find_job(p, pass, S::kValues);
+  if (const int slot = thread - cuda::kWarpSize; slot >= 0 && slot < pass.stages) {
+    control.loaded[slot].init(1);
+    control.prepared[slot].init(1);
+    control.scanned[slot].init(S::kScanWarps);
+  }
+  if (const int channel = S::kThreads - 1 - thread; channel < (S::kPerChannel ? S::kKeys : 1)) {
+    const unsigned head = blockIdx.x / pass.slices % static_cast<unsigned>(p.value_heads);
+    const bool given = p.dt_bias && channel < p.key_dim;
+    control.dt_bias[channel] =
+        given ? p.dt_bias.load<float>(p.dt_bias.offset(head, channel)) : 0.0F;
+  }
+  if (!pass.summarises) cuda::zero_gaps(p.sequences, p.o, p.value_heads, p.value_dim);
+  __syncthreads();
+
+  const Job& job = control.job;
+  if (job.kind == Job::kZeroOutput) {
+    View<4> slice = p.o;
+    slice.data = p.o.pointer<typename S::Element>(0, 0, job.head, job.column);
+    cuda::zero_rows(slice, job.batch, {job.begin, job.begin + job.length}, 1, job.columns,
+                    cuda::share_of_block());
+  }
+  return job.kind == Job::kScan;
+}
+
+template <class S, class Platform>
+__global__ void __launch_bounds__(S::kThreads, 1)
+    chunked_kernel(const __grid_constant__ Problem p, const __grid_constant__ Pass pass,
+                   const __grid_constant__ Platform platform) {
+  static_assert(S::kKeys <= S::kThreads);
+  auto* ring = cuda::dynamic_shared<Stage<S>>();
+  Control<S>& control = *reinterpret_cast<Control<S>*>(ring + pass.stages);
+  if (!start_block(p, pass, control)) return;
+
+  const int warp = cuda::warp_index();
+  if (warp < S::kMaxStages) {
+    Platform::become_preparer();
+    if (warp < pass.stages) prepare_chunks(p, platform, ring[warp], control, warp, pass.stages);
+  } else {
+    Platform::become_scanner();
+    Scanner<S, typename Platform::Mma> scanner(p, control.job, warp - S::kMaxStages);
+    if (control.job.emits) {
+      scan_chunks<true>(scanner, ring, control, pass.stages);
+    } else {
+      scan_chunks<false>(scanner, ring, control, pass.stages);
+    }
+    scanner.finish(control.job);
+  }
+}
+
+template <class S, class Platform>
+void launch_pass(const Problem& p, const Context& context, const Schedule& schedule,
+                 bool summarises) {
+  constexpr int kStageBytes = sizeof(Stage<S>);
+  constexpr int kControlBytes = sizeof(Control<S>);
+  constexpr int kSmallestCardBytes = 99 * 1024;
+  static_assert(2 * kStageBytes + kControlBytes <= kSmallestCardBytes);
+  const int room = cuda::device_info(context.device.index).shared_bytes - kControlBytes;
+
+  Pass pass{.schedule = schedule, .summarises = summarises, .error_flag = context.error_flag};
+  pass.stages = lesser(S::kMaxStages, room / kStageBytes);
+  pass.value_slices = ceil_div(static_cast<int>(p.value_dim), S::kValues);
+  pass.slices =
+      pass.value_slices + (summarises ? ceil_div(static_cast<int>(p.key_dim), S::kValues) : 0);
+  const int64_t slots = schedule.anchors + (summarises ? 0 : p.sequences.count);
+  cuda::launch<chunked_kernel<S, Platform>>(
+      context,
+      {slots * p.value_heads * pass.slices, S::kThreads, pass.stages * kStageBytes + kControlBytes},
+      p, pass, Platform(p));
+}
+
+}  // namespace dk::delta_rule::chunked

@@ -1,0 +1,9 @@
+// The portable chunked kernels for gates per channel.
+#include "ops/delta_rule/cuda/chunked/portable.cuh"
+
+namespace dk::delta_rule::chunked {
+
+template void launch_portable<BFloat16, Gates::kPerChannel>(const Problem&, const Context&,
+                                                            const Schedule&, bool);
+
+}  // namespace dk::delta_rule::chunked

@@ -1,0 +1,9 @@
+// The portable chunked kernels for fp16, with any gates.
+#include "ops/delta_rule/cuda/chunked/portable.cuh"
+
+namespace dk::delta_rule::chunked {
+
+template void launch_portable<Float16, Gates::kPerChannel>(const Problem&, const Context&,
+                                                           const Schedule&, bool);
+
+}  // namespace dk::delta_rule::chunked

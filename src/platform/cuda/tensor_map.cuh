@@ -1,0 +1,51 @@
+// Describes a token tensor to TMA. tests/emulator has a stand-in.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "core/error.h"
+#include "platform/cuda/box.h"
+
+namespace dk::cuda {
+
+using TensorMap = CUtensorMap;
+
+// Throws DK_ERROR_LAUNCH. The driver's function is looked up here so that nothing links libcuda.
+inline TensorMap make_tensor_map(const BoxedTensor& tensor) {
+  static const auto kEncode = [] {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
+#endif
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  if (kEncode == nullptr) fail(DK_ERROR_LAUNCH, "the driver has no cuTensorMapEncodeTiled");
+
+  cuuint64_t sizes[4];
+  cuuint64_t byte_strides[3];
+  for (int i = 0; i < 4; ++i) sizes[i] = tensor.size[3 - i];
+  for (int i = 0; i < 3; ++i) byte_strides[i] = greater<int64_t>(2 * tensor.view.stride[2 - i], 16);
+  const cuuint32_t box[4] = {kBoxChannels, 1, static_cast<cuuint32_t>(tensor.box_tokens), 1};
+  const cuuint32_t steps[4] = {1, 1, 1, 1};
+  TensorMap map;
+  const auto encode = [&] {
+    return kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.view.data, sizes, byte_strides,
+                   box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult result = encode();
+  if (int device = 0; result == CUDA_ERROR_INVALID_CONTEXT) {
+    // The runtime binds a context to a new thread lazily, and the driver does not wait for that.
+    if (cudaGetDevice(&device) == cudaSuccess) cudaSetDevice(device);
+    result = encode();
+  }
+  if (result != CUDA_SUCCESS) fail(DK_ERROR_LAUNCH, "cuTensorMapEncodeTiled gave error ", result);
+  return map;
+}
+
+}  // namespace dk::cuda
