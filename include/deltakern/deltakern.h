@@ -96,7 +96,8 @@ typedef struct dk_thread_pool {
 } dk_thread_pool;
 
 enum {
-  /* A sequence's bits do not depend on the rest of the batch or on where the call was split. */
+  /* A sequence's bits do not depend on the rest of the batch or on where the call was split.
+   * The state must be handed on as float32, or as float64 with float64 inputs. */
   DK_CALL_INVARIANT = 1
 };
 

@@ -14,8 +14,9 @@ namespace {
 // The recurrence of one value head. i indexes key channels and j value channels.
 class Recurrence {
  public:
-  explicit Recurrence(const Problem& p)
+  Recurrence(const Problem& p, bool invariant)
       : p_(p),
+        rounds_state_(invariant && p.q.dtype != DK_FLOAT64),
         state_(p.key_dim * p.value_dim),
         q_(p.key_dim),
         k_(p.key_dim),
@@ -61,6 +62,9 @@ class Recurrence {
     for (int64_t j = 0; j < values; ++j) {
       p_.o.store(p_.o.offset(batch, token, head, j), p_.scale * read_[j]);
     }
+
+    if (!rounds_state_) return;
+    for (double& entry : state_) entry = static_cast<float>(entry);
   }
 
   double& state(int64_t i, int64_t j) { return state_[i * p_.value_dim + j]; }
@@ -105,6 +109,7 @@ class Recurrence {
   }
 
   const Problem& p_;
+  bool rounds_state_;  // To float32 after each token, as a split there would.
   std::vector<double> state_, q_, k_, value_decay_, u_, read_;
 };
 
@@ -120,7 +125,7 @@ void run(const Problem& p, const Context& context) {
   const int64_t items = p.sequences.count * p.value_heads;
   const int64_t workers = std::min(items, cpu::thread_count(context));
   // Allocated first, so that running out of memory leaves the outputs untouched.
-  std::vector<Recurrence> recurrences(workers, Recurrence(p));
+  std::vector<Recurrence> recurrences(workers, Recurrence(p, context.invariant));
 
   zero_output(p, 0, p.sequences.leading_gap());
   zero_output(p, 0, p.sequences.trailing_gap());
