@@ -27,6 +27,10 @@ target_link_libraries(deltakern_tests PRIVATE
   $<TARGET_NAME_IF_EXISTS:deltakern_cuda_runtime>)
 # GoogleTest's macros are slow to optimise, and the time goes to the kernels anyway.
 target_compile_options(deltakern_tests PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
+# These convert every element of every case. Sanitizers are for the library, and would slow them
+# several times.
+set_source_files_properties(support/elements.cpp support/tensor.cpp PROPERTIES
+  COMPILE_OPTIONS "-O3;-fno-sanitize=all")
 set_target_properties(deltakern_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 add_test(NAME deltakern_tests COMMAND deltakern_tests)

@@ -30,7 +30,7 @@ PlacedTensor::PlacedTensor(const Tensor& tensor, dk_device device)
     : shape_(tensor.shape),
       memory_(device, span_of(tensor) * size_of(tensor.dtype)),
       element_bytes_(size_of(tensor.dtype)),
-      packed_(span_of(tensor) > tensor.size() + kMostGapElements),
+      packed_(tensor.hidden > 0 || span_of(tensor) > tensor.size() + kMostGapElements),
       image_strides_(tensor.strides) {
   descriptor_ = {
       .data = memory_.data(), .device = device, .dtype = tensor.dtype, .ndim = tensor.rank()};
@@ -57,13 +57,12 @@ PlacedTensor::PlacedTensor(const Tensor& tensor, dk_device device)
   }
 }
 
-// Calls `visit(row-major index, byte offset in the image)`.
+// Calls `visit(row-major index, byte offset in the image)` with the start of each row.
 template <class Visit>
-void PlacedTensor::for_each_element(Visit visit) const {
+void PlacedTensor::for_each_row(Visit visit) const {
   if (memory_.size() == 0) return;
   const int last = static_cast<int>(shape_.size()) - 1;
   const int64_t width = shape_[last];
-  const int64_t step = image_strides_[last];
   int64_t rows = 1;
   for (int axis = 0; axis < last; ++axis) rows *= shape_[axis];
   for (int64_t row = 0; row < rows; ++row) {
@@ -71,7 +70,7 @@ void PlacedTensor::for_each_element(Visit visit) const {
     for (int64_t axis = last - 1, rest = row; axis >= 0; rest /= shape_[axis--]) {
       start += rest % shape_[axis] * image_strides_[axis];
     }
-    for (int64_t i = 0; i < width; ++i) visit(row * width + i, (start + i * step) * element_bytes_);
+    visit(row * width, start * element_bytes_);
   }
 }
 
@@ -109,8 +108,10 @@ void PlacedTensor::upload(const Tensor& tensor) {
   image_.resize(packed_ ? tensor.size() * element_bytes_ : memory_.size());
   if (image_.empty()) return;
   memset(image_.data(), kPoison, image_.size());
-  for_each_element(
-      [&](int64_t i, int64_t at) { encode(tensor.values[i], tensor.dtype, &image_[at]); });
+  for_each_row([&](int64_t i, int64_t at) {
+    encode(std::span(tensor.values).subspan(i, shape_.back()), tensor.dtype, &image_[at],
+           image_strides_.back());
+  });
   transfer(Memory::Direction::kUpload, image_.data());
 }
 
@@ -118,9 +119,14 @@ Tensor PlacedTensor::download() {
   std::vector<std::byte> now(image_.size());
   transfer(Memory::Direction::kDownload, now.data());
   Tensor tensor(descriptor_.dtype, shape_);
-  for_each_element([&](int64_t i, int64_t at) {
-    tensor.values[i] = decode(&now[at], tensor.dtype);
-    for (int64_t byte = at; byte < at + element_bytes_; ++byte) image_[byte] = now[byte];
+  const int64_t stride = image_strides_.back();
+  const int64_t runs = stride == 1 ? 1 : shape_.back();
+  const int64_t run_bytes = (stride == 1 ? shape_.back() : 1) * element_bytes_;
+  for_each_row([&](int64_t i, int64_t at) {
+    decode(&now[at], stride, tensor.dtype, std::span(tensor.values).subspan(i, shape_.back()));
+    for (int64_t run = 0; run < runs; ++run, at += stride * element_bytes_) {
+      memcpy(&image_[at], &now[at], run_bytes);
+    }
   });
   return tensor;
 }

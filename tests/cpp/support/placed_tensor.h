@@ -25,7 +25,7 @@ class PlacedTensor {
  private:
   void transfer(Memory::Direction direction, std::byte* image) const;
   template <class Visit>
-  void for_each_element(Visit visit) const;
+  void for_each_row(Visit visit) const;
 
   Integers shape_;  // Without hidden indices.
   Memory memory_;

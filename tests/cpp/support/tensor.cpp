@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iomanip>
 #include <numeric>
 #include <utility>
 
+#include "core/dtype.h"
 #include "core/error.h"
-#include "core/view.h"
 
 namespace dk::test {
 namespace {
@@ -29,6 +30,11 @@ Integers strides_in_order(const Integers& shape, const Integers& order) {
   return strides;
 }
 
+double rounded(double value, dk_dtype dtype) {
+  round_to(dtype, {&value, 1});
+  return value;
+}
+
 Integers range(int64_t begin, int64_t end) {
   Integers indices(end - begin);
   std::iota(indices.begin(), indices.end(), begin);
@@ -40,8 +46,8 @@ std::string difference_at(const Tensor& actual, const Tensor& expected, int64_t 
   for (int axis = 0; axis < actual.rank(); ++axis) {
     index[axis] = flat / inner_size(actual.shape, axis) % actual.shape[axis];
   }
-  return concat(actual.values[flat], " instead of ", expected.values[flat], " at ", text_of(index),
-                " of ", text_of(actual.shape));
+  return concat(std::setprecision(9), actual.values[flat], " instead of ", expected.values[flat],
+                " at ", text_of(index), " of ", text_of(actual.shape));
 }
 
 }  // namespace
@@ -52,12 +58,6 @@ const char* name_of(Layout layout) {
   return kNames[static_cast<int>(layout)];
 }
 
-const char* name_of_dtype(dk_dtype dtype) {
-  constexpr const char* kNames[] = {"none", "fp32",  "bf16",  "fp16",
-                                    "fp64", "int32", "int64", "bool"};
-  return kNames[dtype];
-}
-
 std::string text_of(const Integers& integers) {
   constexpr size_t kMostShown = 12;
   std::string text = "[";
@@ -65,32 +65,6 @@ std::string text_of(const Integers& integers) {
     text += concat(i == 0 ? "" : ",", integers[i]);
   }
   return text + (integers.size() > kMostShown ? concat(",... ", integers.size(), " in all]") : "]");
-}
-
-bool is_floating(dk_dtype dtype) { return dtype >= DK_FLOAT32 && dtype <= DK_FLOAT64; }
-
-void encode(double value, dk_dtype dtype, void* element) {
-  if (is_floating(dtype)) {
-    View<1>{element, dtype}.store(0, value);
-  } else if (dtype == DK_INT32) {
-    *static_cast<int32_t*>(element) = static_cast<int32_t>(value);
-  } else if (dtype == DK_INT64) {
-    *static_cast<int64_t*>(element) = static_cast<int64_t>(value);
-  } else {
-    *static_cast<uint8_t*>(element) = static_cast<uint8_t>(value);
-  }
-}
-
-double decode(const void* element, dk_dtype dtype) {
-  const View<1> view{const_cast<void*>(element), dtype};
-  return is_floating(dtype) ? view.load<double>(0) : static_cast<double>(view.load_integer(0));
-}
-
-double round_to(double value, dk_dtype dtype) {
-  const auto single = static_cast<float>(value);
-  if (dtype == DK_BFLOAT16) return to_float(from_float<BFloat16>(single));
-  if (dtype == DK_FLOAT16) return to_float(from_float<Float16>(single));
-  return dtype == DK_FLOAT32 ? single : value;
 }
 
 Tensor::Tensor() = default;
@@ -103,7 +77,7 @@ Tensor::~Tensor() = default;
 Tensor::Tensor(dk_dtype type, Integers sizes, double value)
     : dtype(type),
       shape(std::move(sizes)),
-      values(inner_size(shape, -1), round_to(value, type)),
+      values(inner_size(shape, -1), rounded(value, type)),
       strides(strides_in_order(shape, range(0, rank()))) {}
 
 Tensor Tensor::of(dk_dtype type, const Integers& integers) {
@@ -113,14 +87,14 @@ Tensor Tensor::of(dk_dtype type, const Integers& integers) {
   return tensor;
 }
 
-void Tensor::fill(double value) { values.assign(values.size(), round_to(value, dtype)); }
+void Tensor::fill(double value) { values.assign(values.size(), rounded(value, dtype)); }
 
 void Tensor::fill(int axis, int64_t begin, int64_t end, double value) {
   if (values.empty()) return;
   const int64_t inner = inner_size(shape, axis);
   for (int64_t outer = 0; outer < size(); outer += inner * shape[axis]) {
     std::fill_n(values.begin() + outer + begin * inner, (end - begin) * inner,
-                round_to(value, dtype));
+                rounded(value, dtype));
   }
 }
 
@@ -133,8 +107,9 @@ void Tensor::normalize_rows(double length) {
     double* row = &values[start];
     const double norm = std::sqrt(std::inner_product(row, row + shape.back(), row, 0.0));
     if (norm == 0) continue;
-    for (int64_t i = 0; i < shape.back(); ++i) row[i] = round_to(row[i] * length / norm, dtype);
+    for (int64_t i = 0; i < shape.back(); ++i) row[i] *= length / norm;
   }
+  round_to(dtype, values);
 }
 
 Tensor Tensor::take(int axis, const Integers& indices) const {
@@ -159,7 +134,8 @@ Tensor Tensor::slice(int axis, int64_t begin, int64_t end) const {
 Tensor Tensor::as(dk_dtype type) const {
   if (!*this) return {};
   Tensor result(type, shape);
-  result.generate([&](int64_t i) { return values[i]; });
+  result.values = values;
+  round_to(type, result.values);
   return result;
 }
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "deltakern/deltakern.h"
+#include "support/elements.h"
 
 namespace dk::test {
 
@@ -24,13 +24,7 @@ enum class Layout {
 };
 
 const char* name_of(Layout layout);
-const char* name_of_dtype(dk_dtype dtype);
 std::string text_of(const Integers& integers);
-
-bool is_floating(dk_dtype dtype);
-void encode(double value, dk_dtype dtype, void* element);
-double decode(const void* element, dk_dtype dtype);
-double round_to(double value, dk_dtype dtype);
 
 struct Tensor {
   dk_dtype dtype = 0;  // 0 when the tensor is absent
@@ -63,7 +57,8 @@ struct Tensor {
   // Sets each value to `make(its row-major index)`, rounded to the dtype.
   template <class Make>
   void generate(Make make) {
-    for (int64_t i = 0; i < size(); ++i) values[i] = round_to(make(i), dtype);
+    for (int64_t i = 0, count = size(); i < count; ++i) values[i] = make(i);
+    round_to(dtype, values);
   }
   void fill(double value);
   // Sets the indices [begin, end) of `axis`.

@@ -1,0 +1,164 @@
+// Strides, offsets and counts that overflow narrow integers or a GPU's grid, and tight buffers.
+#include "core/dtype.h"
+#include "core/error.h"
+#include "support/causal_conv_case.h"
+#include "support/delta_rule_case.h"
+#include "support/fixture.h"
+
+namespace dk::test {
+namespace {
+
+// Past 2^32 elements of 16 bits, and past 2^31 of 32 bits.
+constexpr int64_t kHugeBytes = 9'000'000'000;
+
+// Widens the outermost axis until the tensor spans kHugeBytes.
+void stretch(Tensor& tensor) {
+  int outermost = -1;
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.shape[axis] == 1) continue;
+    if (outermost < 0 || tensor.strides[axis] > tensor.strides[outermost]) outermost = axis;
+  }
+  const int64_t steps = tensor.shape[outermost] - 1;
+  tensor.strides[outermost] = round_up(kHugeBytes / size_of(tensor.dtype) / steps, int64_t{64});
+}
+
+class WideOffsets : public KernelTest {
+ protected:
+  void SetUp() override {
+    KernelTest::SetUp();
+    if (!IsSkipped() && !can_hold(kernel().device, kHugeBytes * 5 / 4)) {
+      GTEST_SKIP() << "needs a device with 12 GB";
+    }
+  }
+};
+
+TEST_P(WideOffsets, EachTensorInTurnSpansNineGigabytes) {
+  for (const Batch& batch : {Batch{.tokens = small() ? 8 : 72}, Batch{.rows = 3, .tokens = 1}}) {
+    for (const auto& call : calls(batch, /*few=*/true)) {
+      std::vector<Tensor*> tensors = call->token_inputs();
+      tensors.push_back(&call->output);
+      for (size_t i = 0; i < tensors.size(); ++i) {
+        if (!*tensors[i]) continue;
+        SCOPED_TRACE(concat("token tensor ", i, " of ", tensors.size()));
+        const Integers strides = tensors[i]->strides;
+        stretch(*tensors[i]);
+        check_shared(*call);
+        tensors[i]->strides = strides;
+      }
+    }
+  }
+}
+
+TEST_P(WideOffsets, Slot4096OfALargePool) {
+  constexpr int64_t kSlot = 4096;
+  for (const int64_t tokens : {1, 8}) {
+    for (const auto& call : calls({.tokens = tokens, .states = States::kInPlace}, /*few=*/true)) {
+      const Outcome expected = reference(*call);
+      const std::unique_ptr<Call> far = call->clone();
+      far->initial_state.strides[0] = int64_t{32} * 128 * 128;
+      far->initial_state.hidden = kSlot;
+      far->read_slots = Tensor::of(DK_INT32, {kSlot});
+      if (const auto outcome = run(*far)) expect_matches(*call, *outcome, expected);
+    }
+  }
+}
+
+DK_TEST_EACH_KERNEL(WideOffsets, "");
+
+using CausalConvSizes = WideOffsets;
+
+TEST_P(CausalConvSizes, LargeSliceOfAWideProjection) {
+  if (small()) GTEST_SKIP() << "120,000 tokens are too many for an emulator or a sanitizer";
+  CausalConvCall call({.channels = 8, .batch = {.tokens = 120000}});
+  call.x.set_stride(1, 36864);
+  check_shared(call);
+}
+
+TEST_P(CausalConvSizes, LargeNumberOfSequences) {
+  if (small()) GTEST_SKIP() << "70,000 sequences are too many for an emulator or a sanitizer";
+  constexpr int64_t kCount = 70000;
+  for (const Batch& batch :
+       {Batch{.rows = kCount, .tokens = 1}, Batch::packed(Integers(kCount, 2))}) {
+    check_shared(CausalConvCall({.channels = 8, .batch = batch}));
+  }
+  constexpr Layout kFirst = Layout::kChannelFirst;
+  check_shared(CausalConvCall({DK_BFLOAT16, 2, 4, kFirst, kFirst, {.rows = kCount, .tokens = 8}}));
+}
+
+// Every buffer in these tests has its exact size, so a sanitizer sees a read of token 65.
+TEST_P(CausalConvSizes, SequenceIdsOnePastATile) {
+  for (CausalConvCase spec : typical_causal_convs({.tokens = 65}, small())) {
+    spec.seq_idx.assign(30, 0);
+    spec.seq_idx.resize(64, 1);
+    spec.seq_idx.push_back(2);
+    check_shared(CausalConvCall(spec));
+  }
+}
+
+DK_TEST_EACH_KERNEL(CausalConvSizes, "causal_conv");
+
+class DeltaRuleSizes : public KernelTest {
+ protected:
+  void SetUp() override {
+    KernelTest::SetUp();
+    if (!IsSkipped() && small()) GTEST_SKIP() << "too large for an emulator or a sanitizer";
+  }
+
+  // Packs `count` sequences that repeat seven different ones, so the reference runs only on those.
+  void check_repeats(DeltaRuleCase spec, int64_t count, int64_t length) {
+    constexpr int64_t kDistinct = 7;
+    if (!on_cuda()) spec.key_dim = spec.value_dim = 4;  // The host has no grid and no tuned sizes.
+    spec.batch = Batch::packed(Integers(kDistinct, length));
+    const DeltaRuleCall distinct(spec);
+    Integers tokens(count * length);
+    for (int64_t t = 0; t < count * length; ++t) tokens[t] = t % (kDistinct * length);
+    Integers reads(count);
+    Integers writes(count);
+    for (int64_t n = 0; n < count; ++n) {
+      reads[n] = n % kDistinct;
+      writes[n] = n < count - kDistinct ? -1 : reads[n];
+    }
+    const std::unique_ptr<Call> call = distinct.take(1, tokens);
+    call->cu_seqlens = Tensor::of(DK_INT32, Batch::packed(Integers(count, length)).cu_seqlens);
+    call->read_slots = Tensor::of(DK_INT32, reads);
+    call->write_slots = Tensor::of(DK_INT32, writes);
+    const std::optional<Outcome> outcome = run(*call);
+    if (!outcome) return;
+    Outcome expected = reference(distinct);
+    expected.output = expected.output.take(1, tokens);
+    expect_matches(*call, *outcome, expected);
+  }
+};
+
+TEST_P(DeltaRuleSizes, LargeNumberOfSequenceHeads) {
+  check_repeats({.key_heads = 2, .value_heads = 32}, 2048, 1);
+}
+
+TEST_P(DeltaRuleSizes, LargeNumberOfSequences) {
+  check_repeats({.key_dim = 64, .value_dim = 64, .value_heads = 1}, 65540, 2);
+}
+
+// One token repeats by a stride of 0. The state soon settles, so a short run gives the last rows.
+TEST_P(DeltaRuleSizes, LargeNumberOfChunksInOneSequence) {
+  constexpr int64_t kChecked = 128;
+  DeltaRuleCall call({kGdn, DK_BFLOAT16, 64, 64, {.tokens = 2 * kChecked}, 1, 1});
+  call.g.fill(-1);
+  for (Tensor* input : call.token_inputs()) input->broadcast(1);
+  Outcome expected = reference(call);
+  expected.output = expected.output.slice(1, kChecked, 2 * kChecked);
+
+  const std::unique_ptr<Call> tail = call.slice(1, 0, kChecked);
+  std::vector<Tensor*> tensors = tail->token_inputs();
+  for (Tensor* input : tensors) input->broadcast(1);
+  tensors.push_back(&tail->output);
+  for (Tensor* tensor : tensors) {
+    tensor->hidden_axis = 1;
+    tensor->hidden = (on_cuda() ? 65536 : 64) * int64_t{64};  // The host has no grid.
+  }
+  if (const auto outcome = run(*tail)) expect_matches(*tail, *outcome, expected);
+}
+
+DK_TEST_EACH_KERNEL(DeltaRuleSizes, "delta_rule");
+
+}  // namespace
+}  // namespace dk::test
