@@ -1,0 +1,76 @@
+# Set-up that the scripts share. Source it from the repository's root.
+
+VENV=${DELTAKERN_VENV:-$PWD/.venv}
+JOBS=${DELTAKERN_JOBS:-$(getconf _NPROCESSORS_ONLN)}
+export CMAKE_BUILD_PARALLEL_LEVEL=$JOBS PIP_DISABLE_PIP_VERSION_CHECK=1
+
+if command -v ccache >/dev/null; then
+  export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
+fi
+
+step() { printf '\n== [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"; }
+
+# Takes pairs of PROGRAM_OR_FILE=DEBIAN_PACKAGE, and installs the packages of those that are missing.
+need() {
+  local pair missing=() sudo=()
+  for pair in "$@"; do
+    [[ ${pair%=*} == /* && -e ${pair%=*} ]] || command -v "${pair%=*}" >/dev/null ||
+      missing+=("${pair#*=}")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || sudo=(sudo)
+  if ! command -v apt-get >/dev/null || ! command -v "${sudo[0]:-true}" >/dev/null; then
+    echo "Please install these Debian packages, or their equivalents: ${missing[*]}" >&2
+    return 1
+  fi
+  step "Installing ${missing[*]}"
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Makes the virtual environment if it is missing, and puts it first on the PATH.
+use_venv() {
+  if [[ ! -x $VENV/bin/pip ]]; then
+    need python3=python3
+    python3 -c 'import ensurepip' 2>/dev/null || need /nonexistent=python3-venv
+    python3 -m venv "$VENV"
+  fi
+  PATH=$VENV/bin:$PATH
+}
+
+# Builds the package in build/native and installs it with the extra $1. The other arguments go to
+# pip. CUDA kernels are built only for the cards of this machine, if it has any.
+install_package() {
+  local extra=$1 cuda=OFF requirements
+  shift
+  need "${CXX:-g++}=g++"
+  use_venv
+  need "$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h=python3-dev"
+  if nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null; then cuda=AUTO; fi
+  # In an isolated build their paths would change each time, and everything would compile again.
+  read -ra requirements <<<"$(sed -n 's/^requires = \[\(.*\)\]$/\1/p' pyproject.toml |
+    sed 's/", "/ /g; s/"//g')"
+  pip install --quiet "${requirements[@]}" 'cmake>=3.25' ninja
+  pip install --no-compile --no-build-isolation ".[$extra]" \
+    --config-settings=build-dir=build/native \
+    --config-settings=cmake.define.DELTAKERN_CUDA=$cuda \
+    --config-settings=cmake.define.DELTAKERN_CUDA_ARCHITECTURES=native "$@"
+}
+
+# Runs a GoogleTest command as one shard per core, and prints each shard's failures and totals.
+run_sharded() {
+  local shard status=0 pids=() logs
+  logs=$(mktemp -d)
+  for ((shard = 0; shard < JOBS; ++shard)); do
+    GTEST_TOTAL_SHARDS=$JOBS GTEST_SHARD_INDEX=$shard "$@" --gtest_brief=1 >"$logs/$shard" 2>&1 &
+    pids+=($!)
+  done
+  for ((shard = 0; shard < JOBS; ++shard)); do
+    wait "${pids[shard]}" || status=1
+  done
+  # Each reason for a skip is printed once.
+  awk '/: Skipped$/ { getline; if (!seen[$0]++) print "Skipped: " $0; next } 1' "$logs"/*
+  rm -r "$logs"
+  return $status
+}
