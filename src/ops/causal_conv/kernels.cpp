@@ -9,14 +9,9 @@ namespace {
 // Best first. Each device's rows end with one that takes every call.
 constexpr Row* kTable[] = {
 #ifdef DK_WITH_CUDA
-    &row<kCudaUpdate>,
-    &row<kCudaChannelLast>,
-    &row<kCudaChannelFirst>,
-    &row<kCudaGeneral>,
+    &row<kCudaUpdate>,        &row<kCudaChannelLast>, &row<kCudaChannelFirst>, &row<kCudaGeneral>,
 #endif
-    DK_SIMD_ROWS  // One for each instruction set.
-    &row<kCpuGeneral>,
-    &row<kReference>,
+    DK_CPU_ROWS(kCpuGeneral), &row<kReference>,
 };
 
 }  // namespace

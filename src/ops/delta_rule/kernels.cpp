@@ -13,12 +13,9 @@ constexpr Row* kTable[] = {
 #ifdef DK_WITH_SM90
     &row<kCudaHopper>,
 #endif
-    &row<kCudaChunked>,
-    &row<kCudaRecurrent>,
+    &row<kCudaChunked>,       &row<kCudaRecurrent>,
 #endif
-    DK_SIMD_ROWS  // One for each instruction set.
-    &row<kCpuGeneral>,
-    &row<kReference>,
+    DK_CPU_ROWS(kCpuGeneral), &row<kReference>,
 };
 
 }  // namespace

@@ -32,9 +32,9 @@
                                               .run = run};                           \
   }
 
-// In an op's table: the rows of those kernels.
+// In an op's table: the rows of those kernels, then that of the general one.
 #define DK_SIMD_ROW(isa) &row<isa::kKernel>,
-#define DK_SIMD_ROWS DK_FOR_EACH_ISA(DK_SIMD_ROW)
+#define DK_CPU_ROWS(general) DK_FOR_EACH_ISA(DK_SIMD_ROW) & row<general>
 
 namespace dk::cpu {
 
