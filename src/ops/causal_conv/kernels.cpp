@@ -11,7 +11,8 @@ constexpr Row* kTable[] = {
 #ifdef DK_WITH_CUDA
     &row<kCudaUpdate>,        &row<kCudaChannelLast>, &row<kCudaChannelFirst>, &row<kCudaGeneral>,
 #endif
-    DK_CPU_ROWS(kCpuGeneral), &row<kReference>,
+    DK_CPU_ROWS(kCpuGeneral),  // One for each instruction set, then this.
+    &row<kReference>,
 };
 
 }  // namespace

@@ -15,7 +15,8 @@ constexpr Row* kTable[] = {
 #endif
     &row<kCudaChunked>,       &row<kCudaRecurrent>,
 #endif
-    DK_CPU_ROWS(kCpuGeneral), &row<kReference>,
+    DK_CPU_ROWS(kCpuGeneral),  // One for each instruction set, then this.
+    &row<kReference>,
 };
 
 }  // namespace
