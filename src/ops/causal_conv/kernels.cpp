@@ -7,13 +7,18 @@ namespace dk::causal_conv {
 namespace {
 
 // Best first. Each device's rows end with one that takes every call.
+// clang-format off
 constexpr Row* kTable[] = {
 #ifdef DK_WITH_CUDA
-    &row<kCudaUpdate>,        &row<kCudaChannelLast>, &row<kCudaChannelFirst>, &row<kCudaGeneral>,
+    &row<kCudaUpdate>,
+    &row<kCudaChannelLast>,
+    &row<kCudaChannelFirst>,
+    &row<kCudaGeneral>,
 #endif
     DK_CPU_ROWS(kCpuGeneral),  // One for each instruction set, then this.
     &row<kReference>,
 };
+// clang-format on
 
 }  // namespace
 

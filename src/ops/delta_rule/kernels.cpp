@@ -7,17 +7,20 @@ namespace dk::delta_rule {
 namespace {
 
 // Best first. Each device's rows end with one that takes every call.
+// clang-format off
 constexpr Row* kTable[] = {
 #ifdef DK_WITH_CUDA
     &row<kCudaDecode>,
 #ifdef DK_WITH_SM90
     &row<kCudaHopper>,
 #endif
-    &row<kCudaChunked>,       &row<kCudaRecurrent>,
+    &row<kCudaChunked>,
+    &row<kCudaRecurrent>,
 #endif
     DK_CPU_ROWS(kCpuGeneral),  // One for each instruction set, then this.
     &row<kReference>,
 };
+// clang-format on
 
 }  // namespace
 
