@@ -1,4 +1,9 @@
 // deltakern._native. python/deltakern/_native.pyi describes it.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdint>
+
 #include "bindings.h"
 #include "call.h"
 
@@ -19,6 +24,16 @@ const char* get_backend() {
   const char* name = nullptr;
   check(dk_get_backend(&name));
   return name;
+}
+
+// Only advice, for the whole pages within the range, so a failure is of no concern.
+void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
+  const uintptr_t begin = (address + page - 1) / page * page;
+  const uintptr_t end = (address + bytes) / page * page;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
 }
 
 void bind_settings(nb::module_& module) {
@@ -52,6 +67,7 @@ NB_MODULE(_native, module) {
   dk::python::bind_ops(module);
   dk::python::bind_kernels(module);
   dk::python::bind_plain_tensors(module);
+  module.def("advise_huge_pages", dk::python::advise_huge_pages);
   module.attr("BAD_LENGTHS") = int{DK_FLAG_BAD_LENGTHS};
   module.attr("BAD_SLOT") = int{DK_FLAG_BAD_SLOT};
 }

@@ -65,3 +65,8 @@ def test_without_a_weight_only_the_state_is_computed(device):
     y, _ = causal_conv1d(x, None, final_state=state)
     assert y is x
     assert torch.equal(state, x[:, -5:].mT)
+
+
+def test_an_output_large_enough_for_huge_pages():
+    x, weight = random("cpu", 1, 129, 8192), random("cpu", 8192, 4)
+    assert_close(causal_conv1d(x, weight)[0], oracles.conv(x, weight)[0])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from deltakern import _native
-from deltakern.torch._operation import Operation, count_sequences
+from deltakern.torch._operation import Operation, count_sequences, prepare_output
 
 _OPERATION = Operation(
     "causal_conv",
@@ -71,7 +71,7 @@ def causal_conv1d(
     run = _OPERATION.choose_runner(inputs, (out, state, error_flag))
     # Where x is missing or has the wrong rank, the library says so before it needs an output.
     if out is None and x is not None and weight is not None:
-        out = torch.empty_like(x)
+        out = prepare_output(torch.empty_like(x))
     if final_state is True and x is not None and x.ndim == 3:
         has_slots = read_slots is not None or write_slots is not None
         rows = count_sequences("causal_conv", x, cu_seqlens, has_slots)

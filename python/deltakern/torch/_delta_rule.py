@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from deltakern import _native
-from deltakern.torch._operation import Operation, count_sequences
+from deltakern.torch._operation import Operation, count_sequences, prepare_output
 
 _OPERATION = Operation(
     "delta_rule",
@@ -97,7 +97,7 @@ def delta_rule(
     run = _OPERATION.choose_runner(inputs, (out, state, error_flag))
     # Where q or v is missing or has the wrong rank, the library says so before it needs an output.
     if out is None and v is not None:
-        out = torch.empty_like(v, memory_format=torch.contiguous_format)
+        out = prepare_output(torch.empty_like(v, memory_format=torch.contiguous_format))
     if final_state is True and q is not None and v is not None and q.ndim == 4 == v.ndim:
         has_slots = read_slots is not None or write_slots is not None
         rows = count_sequences("delta_rule", q, cu_seqlens, has_slots)

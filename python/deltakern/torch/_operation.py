@@ -142,6 +142,13 @@ class Operation:
                     attach(self.name, result, [t for t in sources if t is not result])
 
 
+def prepare_output(out: Tensor) -> Tensor:
+    """Asks for huge pages under a large new CPU tensor: page faults outcost a convolution."""
+    if out.is_cpu and not _is_recorded() and type(out) is Tensor and out.nbytes >= 4 << 20:
+        _native.advise_huge_pages(out.data_ptr(), out.nbytes)
+    return out
+
+
 def count_sequences(op: str, tokens: Tensor, cu_seqlens: Tensor | None, has_slots: bool) -> int:
     """The rows of a new final state."""
     if has_slots:
