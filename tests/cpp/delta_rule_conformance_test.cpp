@@ -81,8 +81,20 @@ TEST_P(DeltaRuleConformance, OddHeadSizes) {
   check_head_size(7, 5);
   check_head_size(48, 80);
   check_head_size(129, 17);
-  if (!small()) check_head_size(515, 9);
+  if (!small()) check_head_size(509, 9);
   check_case({kGdn, DK_FLOAT32, 33, 1});
+}
+
+TEST_P(DeltaRuleConformance, KeysAbove512RunOnTheHostAlone) {
+  if (!on_cuda()) {
+    check_head_size(515, 9);
+    return;
+  }
+  const DeltaRuleCall call({kGdn, DK_BFLOAT16, 515, 9});
+  const Launch launch(call, kernel());
+  EXPECT_EQ(launch.status(), DK_ERROR_UNSUPPORTED);
+  EXPECT_NE(launch.backend_refusal().find("512"), std::string::npos) << launch.backend_refusal();
+  count_as_checked();
 }
 
 TEST_P(DeltaRuleConformance, Float64) {

@@ -33,6 +33,8 @@ class KernelTest : public testing::TestWithParam<KernelRow> {
 
   // Whether the kernel takes the call. If not, another kernel of its back end must.
   bool accepts(const Launch& launch, const Call& call);
+  // For a test whose subject is a refusal.
+  void count_as_checked() { ++accepted_; }
   // Nothing if the kernel refuses the call. An error or a stray write fails the test.
   std::optional<Outcome> run(const Call& call);
   // Runs the call and compares with the reference.
