@@ -1,4 +1,4 @@
-// What TMA copies: a box of consecutive tokens and 64 channels of one head, into a SharedTile.
+// What TMA copies: a box of consecutive tokens and 128 bytes of one head, into a SharedTile.
 #pragma once
 
 #include <cstdint>
@@ -7,9 +7,7 @@
 
 namespace dk::cuda {
 
-inline constexpr int kBoxChannels = 64;
-
-// A [batch, token, head, channel] tensor of 16-bit elements. What lies outside it reads as zero.
+// A [batch, token, head, channel] tensor. What lies outside it reads as zero.
 struct BoxedTensor {
   View<4> view;
   int64_t size[4];
@@ -20,7 +18,7 @@ struct BoxedTensor {
     for (int axis = 0; axis < 3; ++axis) {
       const int64_t stride = view.stride[axis];
       fits = fits && size[axis] <= INT32_MAX && (stride > 0 || size[axis] == 1) &&
-             stride < int64_t{1} << 39U;
+             stride < int64_t{1} << 38U;
     }
     return fits;
   }

@@ -64,6 +64,16 @@ __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], uint3
 #undef DK_MMA
 }
 
+// d (16x8) += a (16x8) * b (8x8), with the low 13 bits of a and b ignored
+__device__ __forceinline__ void mma_tf32(float (&d)[4], const float (&a)[4], float b0, float b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
+        "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
+}
+
 __device__ __forceinline__ uint32_t warp_max(uint32_t x) {
   return __reduce_max_sync(0xffffffffU, x);
 }
@@ -114,31 +124,40 @@ struct Barrier {
   // Returns once the latest phase of this parity has ended.
   __device__ __forceinline__ void wait(uint32_t parity) {
     [[maybe_unused]] uint32_t tries = 0;
-    while (!has_ended(parity)) {
-#if __CUDA_ARCH__ < 900
-      __nanosleep(20);  // test_wait does not suspend the warp, and a spin would starve the others.
-#endif
+    while (!ends_soon(parity)) {
 #ifndef NDEBUG
       if (++tries == 1U << 24U) __trap();
 #endif
     }
   }
 
- private:
+  // The same without waiting.
   __device__ __forceinline__ bool has_ended(uint32_t parity) {
     uint32_t ended;
     asm volatile(
-        "{ .reg .pred p;"
-#if __CUDA_ARCH__ >= 900
-        "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
-#else
-        "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
-#endif
-        "selp.b32 %0, 1, 0, p; }"
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
         : "=r"(ended)
         : "r"(shared_address(this)), "r"(parity)
         : "memory");
     return ended != 0;
+  }
+
+ private:
+  // Suspends the warp for a while, since a spin would starve the others.
+  __device__ __forceinline__ bool ends_soon(uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
+    uint32_t ended;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+        : "=r"(ended)
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+    return ended != 0;
+#else
+    if (has_ended(parity)) return true;
+    __nanosleep(20);
+    return false;
+#endif
   }
 };
 

@@ -1,4 +1,4 @@
-// Products of tiles by wgmma.
+// Products of tiles by wgmma, and their copies by TMA.
 #pragma once
 
 #include <cstdint>
@@ -9,51 +9,49 @@
 namespace dk::cuda {
 
 // WarpMma for four consecutive warps that multiply by the same tile. Products run in the
-// background: call begin() with the registers written since their last product, start products,
-// commit() them as a group, and wait<n>() for all but the last n groups, naming their results.
+// background: begin() with their register operands, start them, commit(), and wait() with their
+// results.
 struct WarpgroupMma {
-  template <bool kAccumulate, int kRows, int kDepth, int kColumns>
-  static __device__ __forceinline__ void times_transposed(Accumulator<kRows>& d,
+  template <bool kAccumulate, int kDepth, class Tile>
+  static __device__ __forceinline__ void times_transposed(Accumulator<Tile::kRows>& d,
                                                           const RegisterTile<BFloat16, kDepth>& a,
-                                                          SharedTile<BFloat16, kRows, kColumns>& b,
-                                                          int column = 0) {
+                                                          Tile& b, int column = 0) {
 #pragma unroll
     for (int step = 0; step < kDepth / 16; ++step) {
       wgmma<false>(d.x, a.x[step], describe(b, 0, column + 16 * step), kAccumulate || step > 0);
     }
   }
 
-  template <int kDepth, int kColumns>
-  static __device__ __forceinline__ void add_times(Accumulator<kColumns>& d,
-                                                   const RegisterTile<BFloat16, kDepth>& a,
-                                                   SharedTile<BFloat16, kDepth, kColumns>& b) {
+  template <class Tile>
+  static __device__ __forceinline__ void add_times(Accumulator<Tile::kColumns>& d,
+                                                   const RegisterTile<BFloat16, Tile::kRows>& a,
+                                                   Tile& b) {
 #pragma unroll
-    for (int step = 0; step < kDepth / 16; ++step) {
+    for (int step = 0; step < Tile::kRows / 16; ++step) {
       wgmma<true>(d.x, a.x[step], describe(b, 16 * step, 0), true);
     }
   }
 
-  template <int kRows, int kColumns>
+  template <class Tile>
   static __device__ __forceinline__ void store_transposed(
-      SharedTile<BFloat16, kRows, kColumns>& tile, int column,
-      const RegisterTile<BFloat16, kRows>& strip) {
+      Tile& tile, int column, const RegisterTile<BFloat16, Tile::kRows>& strip) {
 #pragma unroll
-    for (int j = 0; j < kRows / 16; ++j) {
+    for (int j = 0; j < Tile::kRows / 16; ++j) {
       store_matrices_transposed(block_row_along(tile, 16 * j, column), strip.x[j]);
     }
   }
 
   template <class... Tiles>
-  static __device__ __forceinline__ void begin(Tiles&... registers) {
-    (pin_all(registers), ...);
+  static __device__ __forceinline__ void begin(Tiles&... operands) {
+    (pin_all(operands), ...);
     wgmma_fence();
   }
 
   static __device__ __forceinline__ void commit() { wgmma_commit(); }
 
-  template <int kPending, class... Tiles>
+  template <class... Tiles>
   static __device__ __forceinline__ void wait(Tiles&... results) {
-    wgmma_wait<kPending>();
+    wgmma_wait();
     (pin_all(results), ...);
   }
 
@@ -71,11 +69,20 @@ struct WarpgroupMma {
   // all in units of 16, and the 128-byte swizzle. `row` is a multiple of 8.
   template <class Tile>
   static __device__ __forceinline__ uint64_t describe(Tile& tile, int row, int column) {
-    constexpr uint32_t kHigh = 1024 / 16 | 1U << 30U;
-    const uint32_t low = (shared_address(&tile) % (1U << 18U)) / 16 | Tile::kPanelBytes / 16 << 16U;
-    const int offset = column / 64 * Tile::kPanelBytes + row * 128 + column % 64 * 2;
-    return uint64_t{kHigh} << 32U | (low + offset / 16);
+    constexpr uint64_t kLayout =
+        uint64_t{Tile::kPanelStride / 16} << 16U | uint64_t{1024 / 16} << 32U | uint64_t{1} << 62U;
+    const int offset = column / 64 * Tile::kPanelStride + row * 128 + column % 64 * 2;
+    return kLayout + offset / 16 + shared_address(&tile) % (1U << 18U) / 16;
   }
 };
+
+// Calls `function(panel, origin)` for the box of each panel of a tile that begins at `origin`.
+template <class Tile, class Function>
+__device__ __forceinline__ void for_boxes(Tile& tile, BoxOrigin origin, Function function) {
+#pragma unroll
+  for (int panel = 0; panel < Tile::kPanels; ++panel, origin.channel += Tile::kPanelColumns) {
+    function(tile.bytes + panel * Tile::kPanelStride, origin);
+  }
+}
 
 }  // namespace dk::cuda

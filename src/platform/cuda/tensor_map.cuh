@@ -29,13 +29,18 @@ inline TensorMap make_tensor_map(const BoxedTensor& tensor) {
   cuuint64_t sizes[4];
   cuuint64_t byte_strides[3];
   for (int i = 0; i < 4; ++i) sizes[i] = tensor.size[3 - i];
-  for (int i = 0; i < 3; ++i) byte_strides[i] = greater<int64_t>(2 * tensor.view.stride[2 - i], 16);
-  const cuuint32_t box[4] = {kBoxChannels, 1, static_cast<cuuint32_t>(tensor.box_tokens), 1};
+  const int64_t size = size_of(tensor.view.dtype);
+  for (int i = 0; i < 3; ++i) {  // An axis of size 1 has stride 0, which the driver may refuse.
+    byte_strides[i] = greater<int64_t>(size * tensor.view.stride[2 - i], 16);
+  }
+  const auto type = size == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const cuuint32_t box[4] = {static_cast<cuuint32_t>(128 / size), 1,
+                             static_cast<cuuint32_t>(tensor.box_tokens), 1};
   const cuuint32_t steps[4] = {1, 1, 1, 1};
   TensorMap map;
   const auto encode = [&] {
-    return kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.view.data, sizes, byte_strides,
-                   box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+    return kEncode(&map, type, 4, tensor.view.data, sizes, byte_strides, box, steps,
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = encode();

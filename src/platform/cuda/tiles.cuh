@@ -11,26 +11,47 @@ namespace dk::cuda {
 
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
-// Taken from lane 0, so that the compiler knows it to be the same across the warp.
+// For a value that is the same across the warp: lets the compiler know, and use uniform registers.
+__device__ __forceinline__ int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
+
 __device__ __forceinline__ int warp_index() {
-  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kWarpSize, 0);
+  return uniform(static_cast<int>(threadIdx.x / kWarpSize));
 }
 
 // Panels of 128-byte rows, one after another. Within a row, 16-byte piece i lies at i ^ (row % 8).
 // ldmatrix reads that without bank conflicts, and it is the 128-byte swizzle of TMA and wgmma.
-template <class T, int kRows, int kColumns>
+template <class T, int kRowCount, int kColumnCount, int kPanelRows = kRowCount>
 struct alignas(1024) SharedTile {
+  using Element = T;
+  static constexpr int kRows = kRowCount;
+  static constexpr int kColumns = kColumnCount;
   static constexpr int kPanelColumns = 128 / sizeof(T);
   static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
-  static constexpr int kPanelBytes = kRows * 128;
+  static constexpr int kPanelStride = kPanelRows * 128;
   static_assert(kRows % 8 == 0);
 
-  unsigned char bytes[kPanels * kPanelBytes];
+  unsigned char bytes[(kPanels - 1) * kPanelStride + kRows * 128];
 
   __device__ __forceinline__ T* at(unsigned row, unsigned column) {
     const unsigned within = column % kPanelColumns * unsigned{sizeof(T)};
     return reinterpret_cast<T*>(
-        bytes + (column / kPanelColumns * kPanelBytes + row * 128 + (within ^ row % 8 * 16)));
+        bytes + (column / kPanelColumns * kPanelStride + row * 128 + (within ^ row % 8 * 16)));
+  }
+
+  // An element of the 16x16 block at (row, column). In this form, the compiler sees that most
+  // blocks differ only by a constant.
+  __device__ __forceinline__ T* at(unsigned row, unsigned column, unsigned down, unsigned along) {
+    const unsigned in_block = down * 128 | (along * unsigned{sizeof(T)} ^ down % 8 * 16);
+    const unsigned within = column % kPanelColumns * unsigned{sizeof(T)};
+    return reinterpret_cast<T*>(bytes + (column / kPanelColumns * kPanelStride + row * 128) +
+                                (in_block ^ within));
+  }
+
+  // The upper (0) or lower (1) half of the rows, as a tile.
+  template <int kHalf>
+  __device__ __forceinline__ auto& half() {
+    using Half = SharedTile<T, kRows / 2, kColumns, kPanelRows>;
+    return *reinterpret_cast<Half*>(at(kHalf * kRows / 2, 0));
   }
 };
 
@@ -56,7 +77,7 @@ struct ColumnFactors {
   }
 
   // The factor for Accumulator::x[j][i].
-  __device__ __forceinline__ float get(int j, int i) const { return pairs[j][i % 2]; }
+  [[nodiscard]] __device__ __forceinline__ float get(int j, int i) const { return pairs[j][i % 2]; }
 };
 
 // 16 rows. x[j][2 * h + i] is the element (row + 8 * h, 8 * j + column + i).
@@ -65,38 +86,50 @@ struct Accumulator {
   static_assert(kColumns % 16 == 0);
   float x[kColumns / 8][4];
 
+  // Sets each x[j][i] to `function(j, i)`.
+  template <class Function>
+  static __device__ __forceinline__ Accumulator generate(Function function) {
+    Accumulator result;
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) result.x[i / 4][i % 4] = function(i / 4, i % 4);
+    return result;
+  }
+
   // Calls `function(element, row, column)` for this lane's elements.
   template <class Function>
   __device__ __forceinline__ void for_each(Function function) {
     const FragmentPlace place;
 #pragma unroll
-    for (int j = 0; j < kColumns / 8; ++j) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        function(x[j][i], place.row + i / 2 * 8, 8 * j + place.column + i % 2);
-      }
+    for (int i = 0; i < kColumns / 2; ++i) {
+      function(x[i / 4][i % 4], place.row + i / 2 % 2 * 8, i / 4 * 8 + place.column + i % 2);
     }
   }
 
   __device__ __forceinline__ void scale(float factor) {
-    for_each([&](float& element, int, int) { element *= factor; });
+    *this = generate([&](int j, int i) { return x[j][i] * factor; });
   }
 
   __device__ __forceinline__ void scale_columns(const ColumnFactors<kColumns>& factors) {
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) x[i / 4][i % 4] *= factors.get(i / 4, i % 4);
+    *this = generate([&](int j, int i) { return x[j][i] * factors.get(j, i); });
   }
 };
 
-// 16 rows of a 16-bit type, laid out like an Accumulator: the left side of a product.
+// The left side of a product: 16 rows of a 16-bit type, laid out like an Accumulator.
 template <class T, int kColumns>
 struct RegisterTile {
   uint32_t x[kColumns / 16][4];
 
   // The element that matches Accumulator::x[j][i].
-  __device__ __forceinline__ float get(int j, int i) const {
+  [[nodiscard]] __device__ __forceinline__ float get(int j, int i) const {
     return unpack_half<T>(x[j / 2][j % 2 * 2 + i / 2], i % 2);
   }
+};
+
+// The right side of a product: 16x16, with the sum running along its rows. It differs from a
+// RegisterTile only in the order of its registers, which mma.sync needs side by side.
+template <class T>
+struct RightBlock {
+  uint32_t x[4];
 };
 
 template <class T, int kColumns>
@@ -113,33 +146,40 @@ __device__ __forceinline__ RegisterTile<T, kColumns> round_to(const Accumulator<
 // What this lane points to when a warp moves the 16x16 block at (row, column) as four matrices,
 // taken down the block's columns first or along its rows first.
 template <class Tile>
-__device__ __forceinline__ void* block_row_down(Tile& tile, int row, int column) {
-  const int lane = lane_index();
-  return tile.at(row + lane % 16, column + lane / 16 * 8);
+__device__ __forceinline__ void* block_row_down(Tile& tile, int row, int column,
+                                                int lane = lane_index()) {
+  return tile.at(row, column, lane % 16, lane / 16 * 8);
 }
 
 template <class Tile>
-__device__ __forceinline__ void* block_row_along(Tile& tile, int row, int column) {
-  const int lane = lane_index();
-  return tile.at(row + lane % 8 + lane / 16 * 8, column + lane / 8 % 2 * 8);
+__device__ __forceinline__ void* block_row_along(Tile& tile, int row, int column,
+                                                 int lane = lane_index()) {
+  return tile.at(row, column, lane % 8 + lane / 16 * 8, lane / 8 % 2 * 8);
 }
 
-// The 16x16 block at (row, column).
-template <class T, int kRows, int kColumns>
-__device__ __forceinline__ RegisterTile<T, 16> load_block(SharedTile<T, kRows, kColumns>& tile,
-                                                          int row, int column) {
-  RegisterTile<T, 16> block;
-  load_matrices<false>(block.x[0], block_row_down(tile, row, column));
+// The 16x16 block at (row, column), for either side of a product.
+template <class Tile>
+__device__ __forceinline__ auto load_left(Tile& tile, int row, int column,
+                                          int lane = lane_index()) {
+  RegisterTile<typename Tile::Element, 16> block;
+  load_matrices<false>(block.x[0], block_row_down(tile, row, column, lane));
+  return block;
+}
+
+template <class Tile>
+__device__ __forceinline__ auto load_right(Tile& tile, int row, int column,
+                                           int lane = lane_index()) {
+  RightBlock<typename Tile::Element> block;
+  load_matrices<false>(block.x, block_row_along(tile, row, column, lane));
   return block;
 }
 
 // The transpose of the 16 columns from `column`.
-template <class T, int kRows, int kColumns>
-__device__ __forceinline__ RegisterTile<T, kRows> load_transposed(
-    SharedTile<T, kRows, kColumns>& tile, int column) {
-  RegisterTile<T, kRows> strip;
+template <class Tile>
+__device__ __forceinline__ auto load_transposed(Tile& tile, int column) {
+  RegisterTile<typename Tile::Element, Tile::kRows> strip;
 #pragma unroll
-  for (int j = 0; j < kRows / 16; ++j) {
+  for (int j = 0; j < Tile::kRows / 16; ++j) {
     load_matrices<true>(strip.x[j], block_row_along(tile, 16 * j, column));
   }
   return strip;
@@ -148,42 +188,54 @@ __device__ __forceinline__ RegisterTile<T, kRows> load_transposed(
 // d += a b^T
 template <class T>
 __device__ __forceinline__ void add_row_products(Accumulator<16>& d, const RegisterTile<T, 16>& a,
-                                                 const RegisterTile<T, 16>& b) {
-  mma<T>(d.x[0], a.x[0], b.x[0][0], b.x[0][2]);
-  mma<T>(d.x[1], a.x[0], b.x[0][1], b.x[0][3]);
+                                                 const RightBlock<T>& b) {
+  mma<T>(d.x[0], a.x[0], b.x[0], b.x[1]);
+  mma<T>(d.x[1], a.x[0], b.x[2], b.x[3]);
+}
+
+// d += a b^T, with a and b rounded to TF32. The order of a sum's terms is free, so accumulators
+// serve as they lie.
+__device__ __forceinline__ void add_row_products(Accumulator<16>& d, const Accumulator<16>& a,
+                                                 const Accumulator<16>& b) {
+  // Tensor cores cut the low bits off. This adds about half of what they may cut.
+  constexpr float kRound = 1.0F + 0.7F / 2048;
+#pragma unroll
+  for (int step = 0; step < 2; ++step) {
+    const float(&x)[4] = a.x[step];
+    const float left[4] = {x[0] * kRound, x[2] * kRound, x[1] * kRound, x[3] * kRound};
+    mma_tf32(d.x[0], left, b.x[step][0] * kRound, b.x[step][1] * kRound);
+    mma_tf32(d.x[1], left, b.x[step][2] * kRound, b.x[step][3] * kRound);
+  }
 }
 
 // Products of a warp's registers with a shared tile. WarpgroupMma has the same functions, and its
-// products are asynchronous; here begin, commit and wait have nothing to do.
+// products are asynchronous; here begin and wait have nothing to do.
 struct WarpMma {
   // d (+)= a b^T, with the columns of b from `column`.
-  template <bool kAccumulate, class T, int kRows, int kDepth, int kColumns>
-  static __device__ __forceinline__ void times_transposed(Accumulator<kRows>& d,
-                                                          const RegisterTile<T, kDepth>& a,
-                                                          SharedTile<T, kRows, kColumns>& b,
+  template <bool kAccumulate, class T, int kDepth, class Tile>
+  static __device__ __forceinline__ void times_transposed(Accumulator<Tile::kRows>& d,
+                                                          const RegisterTile<T, kDepth>& a, Tile& b,
                                                           int column = 0) {
     if constexpr (!kAccumulate) d = {};
 #pragma unroll
     for (int step = 0; step < kDepth / 16; ++step) {
 #pragma unroll
-      for (int j = 0; j < kRows / 16; ++j) {
-        uint32_t block[4];
-        load_matrices<false>(block, block_row_along(b, 16 * j, column + 16 * step));
-        mma<T>(d.x[2 * j], a.x[step], block[0], block[1]);
-        mma<T>(d.x[2 * j + 1], a.x[step], block[2], block[3]);
+      for (int j = 0; j < Tile::kRows / 16; ++j) {
+        const RightBlock<T> block = load_right(b, 16 * j, column + 16 * step);
+        mma<T>(d.x[2 * j], a.x[step], block.x[0], block.x[1]);
+        mma<T>(d.x[2 * j + 1], a.x[step], block.x[2], block.x[3]);
       }
     }
   }
 
   // d += a b
-  template <class T, int kDepth, int kColumns>
-  static __device__ __forceinline__ void add_times(Accumulator<kColumns>& d,
-                                                   const RegisterTile<T, kDepth>& a,
-                                                   SharedTile<T, kDepth, kColumns>& b) {
+  template <class T, class Tile>
+  static __device__ __forceinline__ void add_times(Accumulator<Tile::kColumns>& d,
+                                                   const RegisterTile<T, Tile::kRows>& a, Tile& b) {
 #pragma unroll
-    for (int step = 0; step < kDepth / 16; ++step) {
+    for (int step = 0; step < Tile::kRows / 16; ++step) {
 #pragma unroll
-      for (int j = 0; j < kColumns / 16; ++j) {
+      for (int j = 0; j < Tile::kColumns / 16; ++j) {
         uint32_t block[4];
         load_matrices<true>(block, block_row_down(b, 16 * step, 16 * j));
         mma<T>(d.x[2 * j], a.x[step], block[0], block[1]);
@@ -193,22 +245,21 @@ struct WarpMma {
   }
 
   // The inverse of load_transposed.
-  template <class T, int kRows, int kColumns>
-  static __device__ __forceinline__ void store_transposed(SharedTile<T, kRows, kColumns>& tile,
-                                                          int column,
-                                                          const RegisterTile<T, kRows>& strip) {
+  template <class T, class Tile>
+  static __device__ __forceinline__ void store_transposed(
+      Tile& tile, int column, const RegisterTile<T, Tile::kRows>& strip) {
     const FragmentPlace place;
 #pragma unroll
-    for (int m = 0; m < kRows / 4; ++m) {
+    for (int m = 0; m < Tile::kRows / 4; ++m) {
       T* to = tile.at(m / 2 * 8 + place.row, column + m % 2 * 8 + place.column);
       *reinterpret_cast<uint32_t*>(to) = transpose_matrix(strip.x[m / 4][m % 4]);
     }
   }
 
   template <class... Tiles>
-  static __device__ __forceinline__ void begin(Tiles&... /*registers*/) {}
+  static __device__ __forceinline__ void begin(Tiles&... /*operands*/) {}
   static __device__ __forceinline__ void commit() {}
-  template <int kPending, class... Tiles>
+  template <class... Tiles>
   static __device__ __forceinline__ void wait(Tiles&... /*results*/) {}
 };
 

@@ -14,7 +14,7 @@ namespace {
 using cuda::kWarpSize;
 
 // A lane loads kBatch vectors at a time, kPasses times: finding its place costs as much as a pass.
-template <class T, bool kExtrasArg, int kBatchArg = 4, int kWarpsArg = 4, int kPasses = 2>
+template <class T, bool kExtrasArg, int kBatchArg = 4, int kWarpsArg = 4, int kPasses = 1>
 struct FirstShape {
   using Element = T;
   static constexpr bool kExtras = kExtrasArg;

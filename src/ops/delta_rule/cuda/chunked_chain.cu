@@ -1,4 +1,4 @@
-// Chains the summaries of a split sequence: N becomes M S + N, with S the state before its piece.
+// Chains the summaries of split sequences: N becomes M S + N, with S the state before its piece.
 // Value columns are independent, so a block takes eight of them through all pieces, in fp32.
 #include "ops/delta_rule/cuda/chunked/schedule.h"
 #include "platform/cuda/launch.cuh"
@@ -7,87 +7,134 @@
 namespace dk::delta_rule::chunked {
 namespace {
 
+using Quad = cuda::Vector<float, 4>;
+
+constexpr int kThreads = 256;
 constexpr int kColumns = 8;
-constexpr int kTerms = 32;  // Of each sum over K, for one thread.
-constexpr int kMaxThreads = 512;
+constexpr int kTerms = 16;  // The rows of M's transpose that a thread holds at a time.
 
-// Thread (key, group) adds up the terms from kTerms * group, and again kTerms * groups further on.
-__global__ void __launch_bounds__(kMaxThreads, 1)
-    chain_kernel(const __grid_constant__ Problem p, const __grid_constant__ Schedule schedule) {
-  const int64_t anchor = blockIdx.x / p.value_heads;
-  const int64_t head = blockIdx.x % p.value_heads;
-  const Piece piece = schedule.piece(p.sequences, anchor);
-  if (piece.index != 0 || piece.count < 3) return;
+// A thread has four keys of the result, and its group's share of the sum over K.
+template <int kKeys>
+class Chain {
+ public:
+  static constexpr int kGroups = kThreads / (kKeys / 4);
+  static constexpr int kOwnColumns = kColumns / kGroups;
 
-  const auto keys = static_cast<int>(p.key_dim);
-  const int padded_keys = round_up(keys, kTerms);
-  const int groups = static_cast<int>(blockDim.x) / padded_keys;
-  const int key = static_cast<int>(threadIdx.x) % padded_keys;
-  const int group = static_cast<int>(threadIdx.x) / padded_keys;
-  float* state = cuda::dynamic_shared<float>();    // [column, key]
-  float* shares = state + kColumns * padded_keys;  // [group, column, key]
-  const auto columns_of = [&](int64_t index) {
-    return schedule.summary(p, anchor + index, head) + int64_t{blockIdx.y} * kColumns * keys + key;
-  };
-  float m[kTerms];
-  const auto load_transition = [&](int64_t index, int first) {
-    const float* from = schedule.summary(p, anchor + index, head) + p.value_dim * keys + key;
-#pragma unroll
-    for (int i = 0; i < kTerms; ++i) {
-      m[i] = key < keys && first + i < keys ? from[(first + i) * keys] : 0.0F;
-    }
+  struct Shared {
+    float state[kColumns][kKeys];
+    float shares[kGroups][kColumns][kKeys];
   };
 
-  load_transition(1, kTerms * group);
-  for (int c = group; c < kColumns; c += groups) {
-    state[c * padded_keys + key] = key < keys ? columns_of(0)[c * keys] : 0.0F;
-  }
-  for (int64_t index = 1; index < piece.count - 1; ++index) {
-    float* result = columns_of(index);
-    float added[kColumns];
-    float sums[kColumns] = {};
-#pragma unroll
-    for (int c = 0; c < kColumns; ++c)
-      added[c] = group == 0 && key < keys ? result[c * keys] : 0.0F;
+  __device__ __forceinline__ Chain(const Problem& p, const Schedule& schedule)
+      : p_(p), schedule_(schedule) {}
+
+  __device__ __forceinline__ void run(int64_t anchor, int64_t pieces) {
+    fetch_transition(anchor + 1, kTerms * group_);
     __syncthreads();
-    for (int first = kTerms * group; first < keys; first += kTerms * groups) {
-      if (first != kTerms * group) load_transition(index, first);
 #pragma unroll
-      for (int i = 0; i < kTerms; i += 4) {
+    for (int i = 0; i < kOwnColumns; ++i) {
+      (has_keys_ ? Quad::load(own(anchor, i)) : Quad{}).store(&shared_.state[column(i)][key_]);
+    }
+    for (int64_t at = anchor + 1; at < anchor + pieces - 1; ++at) {
+      Quad added[kOwnColumns] = {};
 #pragma unroll
-        for (int c = 0; c < kColumns; ++c) {
-          const auto s = cuda::Vector<float>::load(state + c * padded_keys + first + i);
+      for (int i = 0; i < kOwnColumns; ++i) {
+        if (has_keys_) added[i] = Quad::load(own(at, i));
+      }
+      __syncthreads();
+      multiply(at);
+      if (at + 2 < anchor + pieces) fetch_transition(at + 1, kTerms * group_);
+      __syncthreads();
 #pragma unroll
-          for (int j = 0; j < 4; ++j) sums[c] += m[i + j] * s[j];
-        }
+      for (int i = 0; i < kOwnColumns; ++i) {
+        const Quad sum = add_shares(added[i], column(i));
+        sum.store(&shared_.state[column(i)][key_]);
+        if (has_keys_) sum.store_global(own(at, i));
       }
     }
-    if (index + 2 < piece.count) load_transition(index + 1, kTerms * group);
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ int column(int i) const { return group_ + i * kGroups; }
+
+  [[nodiscard]] __device__ __forceinline__ float* own(int64_t anchor, int i) const {
+    return schedule_.summary(p_, anchor, blockIdx.y) +
+           (int64_t{blockIdx.x} * kColumns + column(i)) * keys_ + key_;
+  }
+
+  __device__ __forceinline__ void fetch_transition(int64_t anchor, int first) {
+    const float* rows = schedule_.summary(p_, anchor, blockIdx.y) + p_.value_dim * keys_;
 #pragma unroll
-    for (int c = 0; c < kColumns; ++c) {
-      shares[(group * kColumns + c) * padded_keys + key] = sums[c] + added[c];
-    }
-    __syncthreads();
-    for (int c = group; c < kColumns; c += groups) {
-      float sum = 0.0F;
-      for (int g = 0; g < groups; ++g) sum += shares[(g * kColumns + c) * padded_keys + key];
-      state[c * padded_keys + key] = sum;
-      if (key < keys) result[c * keys] = sum;
+    for (int i = 0; i < kTerms; ++i) {
+      m_[i] = {};
+      if (has_keys_ && first + i < keys_) m_[i] = Quad::load(rows + (first + i) * keys_ + key_);
     }
   }
+
+  __device__ __forceinline__ void multiply(int64_t anchor) {
+    float sums[kColumns][4] = {};
+#pragma unroll 1
+    for (int first = kTerms * group_; first < keys_; first += kTerms * kGroups) {
+      if (first >= kTerms * kGroups) fetch_transition(anchor, first);
+#pragma unroll
+      for (int step = 0; step < kTerms / 4 * kColumns; ++step) {
+        const int term = step / kColumns * 4;
+        const Quad s = Quad::load(&shared_.state[step % kColumns][first + term]);
+#pragma unroll
+        for (int i = 0; i < 16; ++i)
+          sums[step % kColumns][i % 4] += m_[term + i / 4][i % 4] * s[i / 4];
+      }
+    }
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) Quad::pack(sums[c]).store(&shared_.shares[group_][c][key_]);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Quad add_shares(const Quad& start, int column) const {
+    float sum[4];
+    start.unpack(sum);
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const Quad share = Quad::load(&shared_.shares[group][column][key_]);
+      for (int i = 0; i < 4; ++i) sum[i] += share[i];
+    }
+    return Quad::pack(sum);
+  }
+
+  const Problem& p_;
+  const Schedule& schedule_;
+  Shared& shared_ = *cuda::dynamic_shared<Shared>();
+  int keys_ = static_cast<int>(p_.key_dim);
+  int key_ = static_cast<int>(threadIdx.x) % (kKeys / 4) * 4;
+  int group_ = static_cast<int>(threadIdx.x) / (kKeys / 4);
+  bool has_keys_ = key_ < keys_;
+  Quad m_[kTerms] = {};
+};
+
+template <int kKeys>
+__global__ void __launch_bounds__(kThreads, 1)
+    chain_kernel(const __grid_constant__ Problem p, const __grid_constant__ Schedule schedule) {
+  cuda::wait_for_previous_grid();
+  Chain<kKeys> chain(p, schedule);
+  for (int64_t anchor = 0; anchor < schedule.anchors;) {
+    const Piece piece = schedule.piece(p.sequences, anchor);
+    const bool starts = piece.index == 0 && piece.count > 2;
+    if (starts) chain.run(anchor, piece.count);
+    anchor += starts ? piece.count : 1;
+  }
+}
+
+template <int kKeys>
+void launch_chain(const Problem& p, const Context& context, const Schedule& schedule) {
+  const cuda::Extent grid(p.value_dim / kColumns, p.value_heads);
+  cuda::launch<chain_kernel<kKeys>>(
+      context, {grid, kThreads, sizeof(typename Chain<kKeys>::Shared), /*overlap=*/true}, p,
+      schedule);
 }
 
 }  // namespace
 
 void chain_summaries(const Problem& p, const Context& context, const Schedule& schedule) {
-  const int64_t padded_keys = round_up<int64_t>(p.key_dim, kTerms);
-  const int64_t groups = lesser(padded_keys / kTerms, kMaxThreads / padded_keys);
-  const int64_t shared_bytes = (groups + 1) * kColumns * padded_keys * int64_t{sizeof(float)};
-  cuda::launch<chain_kernel>(context,
-                             {{schedule.anchors * p.value_heads, p.value_dim / kColumns},
-                              groups * padded_keys,
-                              shared_bytes},
-                             p, schedule);
+  (p.key_dim <= 128 ? launch_chain<128> : launch_chain<256>)(p, context, schedule);
 }
 
 }  // namespace dk::delta_rule::chunked

@@ -53,9 +53,16 @@ Verdict hopper_supports(const Problem& p, const Context& context) {
   if (const Verdict shared = supports(p, context); shared.kind != Verdict::kAccepts) return shared;
   if (p.q.dtype != DK_BFLOAT16) return declines("the inputs are not bf16");
   if (p.key_dim <= 64 || p.key_dim > 128) return declines("K is not between 72 and 128");
-  if (!boxed_keys(p, p.q, 1).is_addressable() || !boxed_keys(p, p.k, 1).is_addressable() ||
-      !boxed_values(p, 1).is_addressable()) {
-    return declines("TMA cannot follow a zero or negative stride of q, k or v");
+  const auto is_tile = [](const View<4>& gate, bool per_channel) {
+    return !gate || (per_channel && gate.dtype == DK_BFLOAT16);
+  };
+  if (needs_channel_gates(p) &&
+      (!p.g_per_channel || p.g.dtype == DK_FLOAT16 || !is_tile(p.erase, p.erase_per_channel) ||
+       !is_tile(p.write, p.write_per_channel))) {
+    return declines("g, erase and write are not all per channel and bf16 (g may be fp32)");
+  }
+  if (!BoxedTensors(p, 1).are_addressable()) {
+    return declines("TMA needs positive strides and rows aligned to 16 bytes");
   }
   return accepts();
 }

@@ -119,9 +119,10 @@ Verdict supports(const Problem& p, const Context& /*context*/) {
   }
   if (p.key_dim > kMaxKeyDim) return misses("K is above 256");
   if (p.key_dim % 8 != 0 || p.value_dim % 8 != 0) return misses("K or V is not a multiple of 8");
-  if (!p.q.has_aligned_rows(3, 16) || !p.k.has_aligned_rows(3, 16) ||
-      !p.v.has_aligned_rows(3, 16) || !p.o.has_aligned_rows(3, 16)) {
-    return misses("the rows of q, k, v and o are not all dense and aligned to 16 bytes");
+  for (const View<4>* view : {&p.q, &p.k, &p.v, &p.o}) {
+    if (*view && !view->has_aligned_rows(3, 16)) {
+      return misses("the rows of q, k, v and o are not all dense and aligned to 16 bytes");
+    }
   }
   if (!has_aligned_gate(p.g, p.g_per_channel) || !has_aligned_gate(p.erase, p.erase_per_channel) ||
       !has_aligned_gate(p.write, p.write_per_channel)) {

@@ -65,17 +65,12 @@ class DecodeBlock {
                    kValues} {}
 
   // The previous kernel may still be writing the index tensors, so this guesses without them.
+  // Inputs are left alone: many warps ask for each of their lines, which cost 1.8 us on an H100.
   __device__ __forceinline__ void prefetch() {
     const Sequences& sequences = a_.sequences;
     if (!sequences.read_slots && sequences.initial_slots != kNoSlot) {
       for_each_quad(a_.initial_state, blockIdx.z, [](int, T* at) { cuda::prefetch_to_l2(at); });
     }
-    const auto token = static_cast<int>(blockIdx.z - batch_);
-    if (token >= sequences.tokens) return;
-    inputs_.fetch(token, [](dk_dtype, const char* at) {
-      cuda::prefetch_to_l2(at);
-      return 0U;
-    });
   }
 
   __device__ __forceinline__ void run() {
@@ -87,9 +82,8 @@ class DecodeBlock {
     }
     const auto begin = static_cast<int>(sequence.begin);
     const auto end = static_cast<int>(sequence.begin + sequence.length);
-    const auto read = [](dk_dtype dtype, const char* at) { return cuda::fetch(dtype, at); };
     // Outside the loop, or the compiler makes these loads wait for those of the state.
-    if (begin < end) inputs_.fetch(begin, read);
+    if (begin < end) inputs_.fetch(begin);
     if (sequence.read_slot != kNoSlot) load_state(sequence.read_slot);
 #pragma unroll 1
     for (int token = begin; token < end; ++token) {
@@ -97,7 +91,7 @@ class DecodeBlock {
       __syncthreads();
       step(token);
       if (token + 1 == end) break;
-      inputs_.fetch(token + 1, read);
+      inputs_.fetch(token + 1);
       __syncthreads();
     }
     if (sequence.write_slot != kNoSlot) store_state(sequence.write_slot);

@@ -75,19 +75,17 @@ class DecodeInputs {
     dt_bias_ = a.dt_bias.at(head, key);
   }
 
-  // `read(dtype, address)` gives the bits of an element.
-  template <class Read>
-  __device__ __forceinline__ void fetch(int token, const Read& read) {
+  __device__ __forceinline__ void fetch(int token) {
     const auto from = [&](dk_dtype dtype, const cuda::Operand<4>& operand, const char* first) {
-      return read(dtype, first + int64_t{token} * operand.stride[1]);
+      return cuda::fetch(dtype, first + int64_t{token} * operand.stride[1]);
     };
     const StepOptions& types = a_.options;
     key = {from(types.qkv, a_.q, q_), from(types.qkv, a_.k, k_), from(types.g, a_.g, g_),
-           read(types.dt_bias, dt_bias_), from(types.erase, a_.erase, erase_)};
+           cuda::fetch(types.dt_bias, dt_bias_), from(types.erase, a_.erase, erase_)};
     value = {from(types.qkv, a_.v, v_), from(types.beta, a_.beta, beta_),
              from(types.write, a_.write, write_),
              from(types.value_decay, a_.value_decay, value_decay_)};
-    a_log = read(types.a_log, a_log_);
+    a_log = cuda::fetch(types.a_log, a_log_);
   }
 
   KeyBits key;

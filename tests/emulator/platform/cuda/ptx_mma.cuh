@@ -86,6 +86,19 @@ DK_UNCHECKED void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32
   }
 }
 
+DK_UNCHECKED inline void mma_tf32(float (&d)[4], const float (&a)[4], float b0, float b1) {
+  std::array<float, 6> own = {a[0], a[1], a[2], a[3], b0, b1};
+  for (float& x : own) x = bit_cast<float>(bit_cast<uint32_t>(x) & 0xffffe000U);
+  const auto* lanes = emulator::exchange(own);
+  const int lane = emulator::lane();
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 8; ++k) {
+      d[i] += lanes[lane / 4 * 4 + k % 4][k / 4 * 2 + i / 2] *
+              lanes[(lane % 4 * 2 + i % 2) * 4 + k % 4][4 + k / 4];
+    }
+  }
+}
+
 inline uint32_t warp_max(uint32_t x) {
   const uint32_t* values = emulator::exchange(x);
   return *std::max_element(values, values + emulator::kLanes);
@@ -136,8 +149,10 @@ struct alignas(8) Barrier {
     if (missing == 0 && missing_bytes == 0) *this = {arrivals, arrivals, uint8_t(phase ^ 1U), 0};
   }
 
+  [[nodiscard]] bool has_ended(uint32_t parity) const { return phase != parity; }
+
   void wait(uint32_t parity) const {
-    emulator::wait_until([&] { return phase != parity; });
+    emulator::wait_until([&] { return has_ended(parity); });
   }
 };
 

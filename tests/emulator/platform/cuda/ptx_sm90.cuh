@@ -3,7 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
-#include <deque>
+#include <utility>
 #include <vector>
 
 #include "platform/cuda/ptx_mma.cuh"
@@ -21,6 +21,7 @@ inline void store_matrices_transposed(void* row, const uint32_t (&m)[4]) {
   }
 }
 
+inline bool elect_one() { return emulator::lane() == 0; }
 inline void fence_async_proxy() {}
 template <int kRegisters>
 void shrink_registers() {}
@@ -38,21 +39,45 @@ inline void arrive_expecting(Barrier& barrier, uint32_t bytes) {
   barrier.arrive();
 }
 
-inline void load_box(void* to, const TensorMap& map, BoxOrigin at, Barrier& barrier) {
-  require_shared(to, size_t{128} * map.box_tokens, 1024);
-  for (int row = 0; row < map.box_tokens; ++row) {
-    for (int column = 0; column < kBoxChannels; column += 8) {
-      void* piece =
-          emulator::shared_memory() + swizzle(shared_address(to) + 128 * row + 2 * column);
-      std::memset(piece, 0, 16);
-      if (at.token + row >= map.size[1] || at.channel + column >= map.size[3]) continue;
-      const auto* from =
-          map.view.pointer<uint16_t>(at.batch, at.token + row, at.head, at.channel + column);
-      std::memcpy(piece, from, 16);
-    }
+// Calls `function(in_tile, in_tensor)` for each 16 bytes of a box; null outside the tensor.
+template <class Function>
+void for_box_pieces(const void* tile, const TensorMap& map, BoxOrigin at, Function function) {
+  require_shared(tile, size_t{128} * map.box_tokens, 1024);
+  const int64_t size = size_of(map.view.dtype);
+  for (int byte = 0; byte < 128 * map.box_tokens; byte += 16) {
+    const int64_t token = at.token + byte / 128;
+    const int64_t channel = at.channel + byte % 128 / size;
+    const bool inside = token < map.size[1] && channel < map.size[3];
+    auto* data = static_cast<char*>(map.view.data);
+    function(emulator::shared_memory() + swizzle(shared_address(tile) + byte),
+             inside ? data + size * map.view.offset(at.batch, token, at.head, channel) : nullptr);
   }
+}
+
+inline void load_box(void* to, const TensorMap& map, BoxOrigin at, Barrier& barrier) {
+  for_box_pieces(to, map, at, [](void* in_tile, const void* in_tensor) {
+    std::memset(in_tile, 0, 16);
+    if (in_tensor != nullptr) std::memcpy(in_tile, in_tensor, 16);
+  });
   barrier.missing_bytes -= 128 * map.box_tokens;
   barrier.end_phase_if_complete();
+}
+
+// Stores happen only when they are waited for.
+using PendingStores = std::vector<std::pair<void*, const void*>>;
+
+inline void store_box(const TensorMap& map, BoxOrigin at, const void* from) {
+  for_box_pieces(from, map, at, [](const void* in_tile, void* in_tensor) {
+    if (in_tensor != nullptr)
+      emulator::thread_slot<PendingStores>().emplace_back(in_tensor, in_tile);
+  });
+}
+
+inline void commit_stores() {}
+
+inline void wait_for_stores_to_read() {
+  for (const auto& [to, from] : emulator::thread_slot<PendingStores>()) std::memcpy(to, from, 16);
+  emulator::thread_slot<PendingStores>().clear();
 }
 
 // A product reads shared memory and writes its result only when it is waited for.
@@ -90,7 +115,7 @@ struct PendingProduct {
 
 struct ProductQueue {
   std::vector<PendingProduct> open;
-  std::deque<std::vector<PendingProduct>> committed;
+  std::vector<PendingProduct> committed;
 };
 
 template <bool kTransposeB, int kEighths>
@@ -106,15 +131,14 @@ void wgmma(float (&d)[kEighths][4], const uint32_t (&a)[4], uint64_t b, bool acc
 
 inline void wgmma_commit() {
   auto& queue = emulator::thread_slot<ProductQueue>();
-  queue.committed.emplace_back().swap(queue.open);
+  queue.committed.insert(queue.committed.end(), queue.open.begin(), queue.open.end());
+  queue.open.clear();
 }
 
-template <int kPending>
-void wgmma_wait() {
-  auto& groups = emulator::thread_slot<ProductQueue>().committed;
-  for (; groups.size() > kPending; groups.pop_front()) {
-    for (const PendingProduct& product : groups.front()) product.run();
-  }
+inline void wgmma_wait() {
+  auto& products = emulator::thread_slot<ProductQueue>().committed;
+  for (const PendingProduct& product : products) product.run();
+  products.clear();
 }
 
 }  // namespace dk::cuda

@@ -2,6 +2,9 @@
 // parallel.
 #pragma once
 
+#include <algorithm>
+#include <array>
+
 #include "ops/delta_rule/cuda/chunked/schedule.h"
 #include "platform/cuda/box.h"
 
@@ -17,12 +20,29 @@ template <Gates kGates, int kValues>
 void launch_hopper(const Problem& p, const Context& context, const Schedule& schedule,
                    bool summarises);
 
-inline cuda::BoxedTensor boxed_keys(const Problem& p, const View<4>& view, int box_tokens) {
-  return {view, {p.sequences.batch, p.sequences.tokens, p.key_heads, p.key_dim}, box_tokens};
-}
+// What the Hopper kernels move by TMA. Gates given per head are not among it.
+struct BoxedTensors {
+  BoxedTensors(const Problem& p, int tokens) {
+    const auto box = [&](const View<4>& view, int64_t heads, int64_t channels) {
+      return cuda::BoxedTensor{
+          view, {p.sequences.batch, p.sequences.tokens, heads, channels}, tokens};
+    };
+    q = box(p.q, p.key_heads, p.key_dim);
+    k = box(p.k, p.key_heads, p.key_dim);
+    v = box(p.v, p.value_heads, p.value_dim);
+    o = box(p.o, p.value_heads, p.value_dim);
+    if (p.g_per_channel) g = box(p.g, p.value_heads, p.key_dim);
+    if (p.erase_per_channel) erase = box(p.erase, p.value_heads, p.key_dim);
+    if (p.write_per_channel) write = box(p.write, p.value_heads, p.value_dim);
+  }
 
-inline cuda::BoxedTensor boxed_values(const Problem& p, int box_tokens) {
-  return {p.v, {p.sequences.batch, p.sequences.tokens, p.value_heads, p.value_dim}, box_tokens};
-}
+  [[nodiscard]] bool are_addressable() const {
+    return std::ranges::all_of(std::array{&q, &k, &v, &o, &g, &erase, &write}, [](auto* tensor) {
+      return !tensor->view || tensor->is_addressable();
+    });
+  }
+
+  cuda::BoxedTensor q{}, k{}, v{}, o{}, g{}, erase{}, write{};
+};
 
 }  // namespace dk::delta_rule::chunked

@@ -55,69 +55,6 @@ __device__ __forceinline__ float activate_beta(const Problem& p, uint32_t bits) 
   return p.gate_form == DK_GATE_ACTIVATED ? raw : gate_ceiling(p) * cuda::fast_sigmoid(raw);
 }
 
-// Two consecutive tokens by four consecutive channels.
-using Patch = float[2][4];
-
-// Streams a gate of any dtype, one Patch a lane. A gate given per head is repeated; one that is
-// absent or past the chunk's end is 0.
-class GateStream {
- public:
-  // The lane's tokens begin at `row`.
-  __device__ __forceinline__ GateStream(Rows gate, bool per_channel, Chunk chunk, int row,
-                                        int channels)
-      : dtype_(per_channel ? gate.dtype : DK_FLOAT32) {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const float repeated =
-          per_channel ? 0.0F : cuda::widen(gate.dtype, fetch_gate(gate, chunk, row + r));
-      for (uint32_t& word : raw_[r].words) word = bit_cast<uint32_t>(repeated);
-      channels_[r] = per_channel && row + r < chunk.rows ? channels : 0;
-      rows_[r] = gate.at(chunk.token + row + r);
-    }
-  }
-
-  // Starts loading. Past the last channel, the previous values stay.
-  __device__ __forceinline__ void fetch(int channel) {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      if (channel >= channels_[r]) continue;
-      if (dtype_ == DK_FLOAT32) {
-        const uint4 words = __ldg(reinterpret_cast<const uint4*>(rows_[r]) + channel / 4);
-        raw_[r] = {{words.x, words.y, words.z, words.w}};
-      } else {
-        const uint2 words = __ldg(reinterpret_cast<const uint2*>(rows_[r]) + channel / 4);
-        raw_[r].words[0] = words.x;
-        raw_[r].words[1] = words.y;
-      }
-    }
-  }
-
-  __device__ __forceinline__ void take(Patch& values) const {
-    if (dtype_ == DK_FLOAT32) {
-      raw_[0].unpack(values[0]);
-      raw_[1].unpack(values[1]);
-    } else if (dtype_ == DK_BFLOAT16) {
-      unpack<BFloat16>(values);
-    } else {
-      unpack<Float16>(values);
-    }
-  }
-
- private:
-  template <class T>
-  __device__ __forceinline__ void unpack(Patch& values) const {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      values[i / 4][i % 4] = cuda::unpack_half<T>(raw_[i / 4].words[i % 4 / 2], i % 2);
-    }
-  }
-
-  dk_dtype dtype_;
-  int channels_[2];
-  const char* rows_[2];
-  cuda::Vector<float, 4> raw_[2];
-};
-
 // Asks L2 for the first `channels` channels of the chunk's tokens.
 template <int kTokens, int kMaxBytes>
 __device__ __forceinline__ void prefetch_rows(Rows tensor, Chunk chunk, int channels) {

@@ -25,8 +25,12 @@ struct alignas(16) Rows {
   dk_dtype dtype;  // 0 if the tensor is absent
 
   __device__ __forceinline__ explicit operator bool() const { return dtype != 0; }
-  __device__ __forceinline__ char* at(int token) const {
-    return first + int64_t{token} * token_bytes;
+  // A number, as it may lie outside the tensor.
+  [[nodiscard]] __device__ __forceinline__ uintptr_t address(int token) const {
+    return reinterpret_cast<uintptr_t>(first) + int64_t{token} * token_bytes;
+  }
+  [[nodiscard]] __device__ __forceinline__ char* at(int token) const {
+    return reinterpret_cast<char*>(address(token));
   }
 };
 
@@ -93,7 +97,7 @@ __device__ __forceinline__ Job find_job(const Problem& p, const Pass& pass, int 
   job.column = (job.transition ? slice - pass.value_slices : slice) * slice_columns;
   const auto all_columns = static_cast<int>(job.transition ? p.key_dim : p.value_dim);
   job.columns = lesser(slice_columns, all_columns - job.column);
-  job.emits = first || !pass.summarises;
+  job.emits = p.o && (first || !pass.summarises);
 
   job.q = rows_of(p.q, job, job.key_head, 0);
   job.k = rows_of(p.k, job, job.key_head, 0);
@@ -123,10 +127,5 @@ struct Chunk {
   int token;  // Counted from the job's first.
   int rows;
 };
-
-template <int kTokens>
-__device__ __forceinline__ Chunk chunk_of(const Job& job, int index) {
-  return {index * kTokens, lesser(kTokens, job.length - index * kTokens)};
-}
 
 }  // namespace dk::delta_rule::chunked

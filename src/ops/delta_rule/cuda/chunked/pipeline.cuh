@@ -16,80 +16,72 @@
 namespace dk::delta_rule::chunked {
 
 // Calls `function(in_tile, in_memory, valid)` for the lane's share of a tile's 16-byte pieces.
-template <class T, int kRows, int kColumns, class Function>
-__device__ __forceinline__ void for_pieces(cuda::SharedTile<T, kRows, kColumns>& tile, Rows tensor,
-                                           Chunk chunk, int columns, Function function) {
-  constexpr int kPerRow = kColumns / 8;
+template <int kUnroll, class Tile, class Function>
+__device__ __forceinline__ void for_pieces(Tile& tile, Rows tensor, Chunk chunk, int columns,
+                                           Function function) {
+  constexpr int kPerRow = Tile::kColumns / 8;
   const int lane = cuda::fresh_lane();
   const int column = lane % kPerRow * 8;
   const int rows = column < columns ? chunk.rows : 0;
-  tensor.first = tensor.at(chunk.token + lane / kPerRow) + column * sizeof(T);
-#pragma unroll
-  for (int step = 0; step < kRows; step += cuda::kWarpSize / kPerRow) {
+  const uintptr_t first = tensor.address(chunk.token + lane / kPerRow) + 2 * column;
+#pragma unroll kUnroll
+  for (int step = 0; step < Tile::kRows; step += cuda::kWarpSize / kPerRow) {
     const int row = step + lane / kPerRow;
-    function(tile.at(row, column), reinterpret_cast<T*>(tensor.at(step)), row < rows);
+    function(tile.at(row, column),
+             reinterpret_cast<char*>(first + int64_t{step} * tensor.token_bytes), row < rows);
   }
 }
 
-template <class S>
-__device__ __forceinline__ void store_outputs(const Job& job, Chunk chunk, Stage<S>& stage) {
-  using T = typename S::Element;
-  for_pieces(stage.v, job.o, chunk, job.columns, [](const T* from, T* to, bool valid) {
-    cuda::store_if(valid, to, *reinterpret_cast<const uint4*>(from));
-  });
-}
-
-template <class S>
-__device__ __forceinline__ void prefetch_gates(const Problem& p, const Job& job, Chunk chunk) {
-  prefetch_rows<S::kTokens, 4>(job.beta, chunk, 1);
-  if constexpr (S::kPerChannel) {
-    const auto keys = static_cast<int>(p.key_dim);
-    prefetch_rows<S::kTokens, 4 * S::kKeys>(job.g, chunk, p.g_per_channel ? keys : 1);
-    if (!p.erase && !p.write) return;
-    prefetch_rows<S::kTokens, 4 * S::kKeys>(job.erase, chunk, p.erase_per_channel ? keys : 1);
-    prefetch_rows<S::kTokens, 4 * S::kValues>(job.write, chunk,
-                                              p.write_per_channel ? job.columns : 1);
-  } else {
-    prefetch_rows<S::kTokens, 4>(job.g, chunk, 1);
-  }
+template <int kUnroll, class S>
+__device__ __forceinline__ void store_rows(const Job& job, Chunk chunk, Stage<S>& stage) {
+  for_pieces<kUnroll>(stage.v, job.o, chunk, job.columns,
+                      [](const void* from, void* to, bool valid) {
+                        cuda::store_if(valid, to, *static_cast<const uint4*>(from));
+                      });
 }
 
 template <class S, class Platform>
-__device__ __forceinline__ void prepare_chunks(const Problem& p, const Platform& platform,
-                                               Stage<S>& stage, Control<S>& control, int slot,
-                                               int stages) {
-  using Preparer = std::conditional_t<S::kPerChannel, ChannelPreparer<S>, HeadPreparer<S>>;
+__device__ __forceinline__ void prepare_chunks(const Problem& p,
+                                               const typename Platform::Maps& maps, Stage<S>& stage,
+                                               Control<S>& control, int slot, int stages) {
+  using Preparer =
+      std::conditional_t<S::kPerChannel, ChannelPreparer<S, typename Platform::GateSource>,
+                         HeadPreparer<S>>;
   const Job& job = control.job;
-  const int chunks = ceil_div(job.length, S::kTokens);
+  const int length = cuda::uniform(job.length);
+  const bool emits = cuda::uniform(int{job.emits}) != 0;
+  const auto chunk_at = [&](int token) { return Chunk{token, lesser(S::kTokens, length - token)}; };
+  const int round = stages * S::kTokens;
   const DecayActivation activate(p, job.head);
+  const Platform platform(p, maps, stage, control, slot);
   uint32_t parity = 0;
-  for (int index = slot;; index += stages, parity ^= 1U) {
-    const Chunk chunk = chunk_of<S::kTokens>(job, index);
-    const bool has_previous = index >= stages;
-    if (has_previous) control.scanned[slot].wait(parity ^ 1U);
-    if (index < chunks) platform.start_keys(p, job, chunk, stage, control.loaded[slot]);
-    if (has_previous && job.emits) {
-      store_outputs(job, chunk_of<S::kTokens>(job, index - stages), stage);
-    }
-    if (index >= chunks) return;
+  for (int token = slot * S::kTokens;; token += round, parity ^= 1U) {
+    const Chunk chunk = chunk_at(token);
+    if (token >= round) control.scanned[slot].wait(parity ^ 1U);
+    if (token < length) platform.start_keys(chunk);
+    if (token >= round && emits) platform.store_outputs(chunk_at(token - round));
     __syncwarp();
-    platform.start_values(p, job, chunk, stage, control.loaded[slot]);
+    if (token >= length) break;
+    platform.start_values(chunk);
 
-    Preparer preparer(p, job, chunk, activate, control.dt_bias);
-    platform.finish_loads(job, chunk, stage, control.loaded[slot], parity);
+    Preparer preparer(p, job, chunk, stage, activate, control.dt_bias);
+    platform.await_keys(chunk, parity);
     __syncwarp();
-    preparer.run(stage, control.factors[slot]);
+    preparer.prepare_keys(stage, control.factors[slot]);
+    platform.await_values(chunk, parity);
+    __syncwarp();
+    preparer.prepare_values(stage);
     platform.publish_tiles();
     __syncwarp();
     if (cuda::lane_index() == 0) control.prepared[slot].arrive();
 
     // Not earlier: with every stage of every SM ahead by a whole round, L2 would overflow.
-    if (index + stages < chunks) {
-      const Chunk next = chunk_of<S::kTokens>(job, index + stages);
-      platform.prefetch(p, job, next);
-      prefetch_gates<S>(p, job, next);
+    if (token + round < length) {
+      prefetch_rows<S::kTokens, 4>(job.beta, chunk_at(token + round), 1);
+      platform.prefetch(chunk_at(token + round));
     }
   }
+  platform.finish_stores();
 }
 
 template <bool kEmits, class S, class Mma>
@@ -97,16 +89,17 @@ __device__ __forceinline__ void scan_chunks(Scanner<S, Mma>& scanner, Stage<S>* 
                                             Control<S>& control, int stages) {
   int slot = 0;
   uint32_t parity = 0;
+  bool prepared = false;
 #pragma unroll 1
-  for (int left = control.job.length; left > 0; left -= S::kTokens) {
-    scanner.template step<kEmits>(ring[slot], control.factors[slot], control.prepared[slot],
-                                  parity);
+  for (int left = cuda::uniform(control.job.length); left > 0; left -= S::kTokens) {
+    if (!prepared) control.prepared[slot].wait(parity);
+    const int next = slot + 1 == stages ? 0 : slot + 1;
+    parity ^= next == 0 ? 1U : 0U;
+    scanner.template step<kEmits>(ring[slot], control.factors[slot],
+                                  [&] { prepared = control.prepared[next].has_ended(parity); });
     __syncwarp();
     if (cuda::lane_index() == 0) control.scanned[slot].arrive();
-    if (++slot == stages) {
-      slot = 0;
-      parity ^= 1U;
-    }
+    slot = next;
   }
 }
 
@@ -117,7 +110,8 @@ __device__ __forceinline__ bool start_block(const Problem& p, const Pass& pass,
   const auto thread = static_cast<int>(threadIdx.x);
   if (thread == 0) control.job = find_job(p, pass, S::kValues);
   if (const int slot = thread - cuda::kWarpSize; slot >= 0 && slot < pass.stages) {
-    control.loaded[slot].init(1);
+    control.keys_loaded[slot].init(1);
+    control.values_loaded[slot].init(1);
     control.prepared[slot].init(1);
     control.scanned[slot].init(S::kScanWarps);
   }
@@ -127,11 +121,11 @@ __device__ __forceinline__ bool start_block(const Problem& p, const Pass& pass,
     control.dt_bias[channel] =
         given ? p.dt_bias.load<float>(p.dt_bias.offset(head, channel)) : 0.0F;
   }
-  if (!pass.summarises) cuda::zero_gaps(p.sequences, p.o, p.value_heads, p.value_dim);
+  if (p.o && !pass.summarises) cuda::zero_gaps(p.sequences, p.o, p.value_heads, p.value_dim);
   __syncthreads();
 
   const Job& job = control.job;
-  if (job.kind == Job::kZeroOutput) {
+  if (job.kind == Job::kZeroOutput && p.o) {
     View<4> slice = p.o;
     slice.data = p.o.pointer<typename S::Element>(0, 0, job.head, job.column);
     cuda::zero_rows(slice, job.batch, {job.begin, job.begin + job.length}, 1, job.columns,
@@ -143,7 +137,7 @@ __device__ __forceinline__ bool start_block(const Problem& p, const Pass& pass,
 template <class S, class Platform>
 __global__ void __launch_bounds__(S::kThreads, 1)
     chunked_kernel(const __grid_constant__ Problem p, const __grid_constant__ Pass pass,
-                   const __grid_constant__ Platform platform) {
+                   const __grid_constant__ typename Platform::Maps maps) {
   static_assert(S::kKeys <= S::kThreads);
   auto* ring = cuda::dynamic_shared<Stage<S>>();
   Control<S>& control = *reinterpret_cast<Control<S>*>(ring + pass.stages);
@@ -152,7 +146,8 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   const int warp = cuda::warp_index();
   if (warp < S::kMaxStages) {
     Platform::become_preparer();
-    if (warp < pass.stages) prepare_chunks(p, platform, ring[warp], control, warp, pass.stages);
+    if (warp < pass.stages)
+      prepare_chunks<S, Platform>(p, maps, ring[warp], control, warp, pass.stages);
   } else {
     Platform::become_scanner();
     Scanner<S, typename Platform::Mma> scanner(p, control.job, warp - S::kMaxStages);
@@ -183,7 +178,7 @@ void launch_pass(const Problem& p, const Context& context, const Schedule& sched
   cuda::launch<chunked_kernel<S, Platform>>(
       context,
       {slots * p.value_heads * pass.slices, S::kThreads, pass.stages * kStageBytes + kControlBytes},
-      p, pass, Platform(p));
+      p, pass, typename Platform::Maps(p));
 }
 
 }  // namespace dk::delta_rule::chunked

@@ -10,47 +10,67 @@ class Portable {
  public:
   using Mma = cuda::WarpMma;
 
-  explicit Portable(const Problem& /*p*/) {}
+  using GateSource = StreamedGates<S>;
+
+  struct Maps {
+    explicit Maps(const Problem& /*p*/) {}
+  };
 
   static __device__ __forceinline__ void become_preparer() {}
   static __device__ __forceinline__ void become_scanner() {}
-  static __device__ __forceinline__ void publish_tiles() {}
 
-  static __device__ __forceinline__ void start_keys(const Problem& p, const Job& job, Chunk chunk,
-                                                    Stage<S>& stage, cuda::Barrier& /*loaded*/) {
-    const auto keys = static_cast<int>(p.key_dim);
-    copy(stage.k(), job.k, chunk, keys);
-    copy(stage.q, job.q, chunk, keys);
+  __device__ __forceinline__ Portable(const Problem& p, const Maps& /*maps*/, Stage<S>& stage,
+                                      Control<S>& control, int /*slot*/)
+      : p_(p), job_(control.job), stage_(stage) {}
+
+  __device__ __forceinline__ void start_keys(Chunk chunk) const {
+    copy(stage_.k(), job_.k, chunk, keys());
+    copy(stage_.q(), job_.q, chunk, keys());
   }
 
-  static __device__ __forceinline__ void start_values(const Problem& /*p*/, const Job& job,
-                                                      Chunk chunk, Stage<S>& stage,
-                                                      cuda::Barrier& /*loaded*/) {
-    copy(stage.v, job.transition ? job.k : job.v, chunk, job.transition ? 0 : job.columns);
+  __device__ __forceinline__ void store_outputs(Chunk chunk) const {
+    store_rows<S::kTokens>(job_, chunk, stage_);
   }
 
-  static __device__ __forceinline__ void finish_loads(const Job& /*job*/, Chunk /*chunk*/,
-                                                      Stage<S>& /*stage*/,
-                                                      cuda::Barrier& /*loaded*/,
-                                                      uint32_t /*parity*/) {
+  __device__ __forceinline__ void start_values(Chunk chunk) const {
+    copy(stage_.v, job_.v ? job_.v : job_.k, chunk, job_.v ? job_.columns : 0);
+  }
+
+  static __device__ __forceinline__ void await_keys(Chunk /*chunk*/, uint32_t /*parity*/) {
     cuda::wait_for_copies();
   }
+  static __device__ __forceinline__ void await_values(Chunk /*chunk*/, uint32_t /*parity*/) {}
+  static __device__ __forceinline__ void publish_tiles() {}
+  static __device__ __forceinline__ void finish_stores() {}
 
-  static __device__ __forceinline__ void prefetch(const Problem& p, const Job& job, Chunk chunk) {
-    const auto keys = static_cast<int>(p.key_dim);
-    prefetch_rows<S::kTokens, 2 * S::kKeys>(job.k, chunk, keys);
-    prefetch_rows<S::kTokens, 2 * S::kKeys>(job.q, chunk, keys);
-    prefetch_rows<S::kTokens, 2 * S::kValues>(job.v, chunk, job.columns);
+  __device__ __forceinline__ void prefetch(Chunk chunk) const {
+    constexpr int kTokens = S::kTokens;
+    prefetch_rows<kTokens, 2 * S::kKeys>(job_.k, chunk, keys());
+    prefetch_rows<kTokens, 2 * S::kKeys>(job_.q, chunk, keys());
+    prefetch_rows<kTokens, 2 * S::kValues>(job_.v, chunk, job_.columns);
+    prefetch_rows<kTokens, S::kPerChannel ? 4 * S::kKeys : 4>(job_.g, chunk,
+                                                              p_.g_per_channel ? keys() : 1);
+    if (!S::kPerChannel || (!p_.erase && !p_.write)) return;
+    prefetch_rows<kTokens, 4 * S::kKeys>(job_.erase, chunk, p_.erase_per_channel ? keys() : 1);
+    prefetch_rows<kTokens, 4 * S::kValues>(job_.write, chunk,
+                                           p_.write_per_channel ? job_.columns : 1);
   }
 
  private:
+  [[nodiscard]] __device__ __forceinline__ int keys() const { return static_cast<int>(p_.key_dim); }
+
   // Fills what lies past the chunk's rows or past `columns` with zeros.
   template <class Tile>
   static __device__ __forceinline__ void copy(Tile& tile, Rows from, Chunk chunk, int columns) {
-    for_pieces(tile, from, chunk, columns, [](void* in_tile, const void* in_memory, bool valid) {
-      cuda::copy_async(in_tile, in_memory, valid);
-    });
+    for_pieces<S::kTokens>(tile, from, chunk, columns,
+                           [](void* in_tile, const void* in_memory, bool valid) {
+                             cuda::copy_async(in_tile, in_memory, valid);
+                           });
   }
+
+  const Problem& p_;
+  const Job& job_;
+  Stage<S>& stage_;
 };
 
 // A state of 256 key channels takes most of a thread's 255 registers, which allows 256 threads.

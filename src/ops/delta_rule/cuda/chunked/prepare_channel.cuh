@@ -7,54 +7,83 @@
 // bound, and the time does not depend on them.
 #pragma once
 
-#include "ops/delta_rule/cuda/chunked/gates.cuh"
+#include "ops/delta_rule/cuda/chunked/channel_gates.cuh"
 #include "ops/delta_rule/cuda/chunked/solve.cuh"
 
 namespace dk::delta_rule::chunked {
 
-template <class S>
+template <class S, class GateSource>
 class ChannelPreparer {
  public:
   // Starts reading the gates, which does not need the tiles to have arrived.
   __device__ __forceinline__ ChannelPreparer(const Problem& p, const Job& job, Chunk chunk,
-                                             const DecayActivation& activate, const float* dt_bias)
+                                             Stage<S>& stage, const DecayActivation& activate,
+                                             const float* dt_bias)
       : p_(p),
         job_(job),
         chunk_(chunk),
         activate_(activate),
         dt_bias_(dt_bias),
-        g_(job.g, p.g_per_channel, chunk, first_row(), static_cast<int>(p.key_dim)),
-        erase_(job.erase, p.erase_per_channel, chunk, first_row(), static_cast<int>(p.key_dim)) {
-    g_.fetch(first_channel());
-    erase_.fetch(first_channel());
-    beta_ = activate_beta(p, fetch_gate(job.beta, chunk, lane_));
-  }
+        gates_(p, job, chunk, stage, place(0)),
+        beta_(activate_beta(p, fetch_gate(job.beta, chunk, lane_))) {}
 
-  __device__ __forceinline__ void run(Stage<S>& stage, Factors<S>& factors) {
+  __device__ __forceinline__ void prepare_keys(Stage<S>& stage, Factors<S>& factors) {
+    Block qq = {};
+    Block kk = {};
+    Block qk = {};
+#pragma unroll
+    for (int channel = 0; channel < S::kKeys; channel += 16) {
+      const auto q = cuda::load_left(stage.q(), 0, channel, lane_);
+      const auto k = cuda::load_right(stage.k(), 0, channel, lane_);
+      cuda::add_row_products(qk, q, k);
+      cuda::add_row_products(qq, q, cuda::load_right(stage.q(), 0, channel, lane_));
+      cuda::add_row_products(kk, cuda::load_left(stage.k(), 0, channel, lane_), k);
+    }
     auto q_factor = static_cast<float>(p_.scale);
     float k_factor = 1.0F;
     if (p_.normalize_qk) {
-      q_factor *= inverse_norm(p_, row_dots(stage.q, stage.q), chunk_);
-      k_factor = inverse_norm(p_, row_dots(stage.k(), stage.k()), chunk_);
+      q_factor *= inverse_norm(p_, diagonal(qq), chunk_);
+      k_factor = inverse_norm(p_, diagonal(kk), chunk_);
     }
-    const float own_read = row_dots(stage.q, stage.k()) * q_factor * k_factor * beta_;
+    const float own_read = diagonal(qk) * q_factor * k_factor * beta_;
     __syncwarp();
 
     Products products = {};
     const RowFactors early = S::kNarrowRange ? of_rows(q_factor, k_factor) : RowFactors();
+    if (S::kStagesGates && !p_.erase) {  // Only Hopper gets a loop of its own for this.
 #pragma unroll 1
-    for (int channel = first_channel(); channel < S::kKeys; channel += 16) {
-      decay_channels(stage, factors, channel, early, products);
+      for (int step = 0; step < S::kKeys; step += 16) {
+        decay_channels<false>(stage, factors, place(step), early, products);
+      }
+    } else {
+#pragma unroll 1
+      for (int step = 0; step < S::kKeys; step += 16) {
+        decay_channels<true>(stage, factors, place(step), early, products);
+      }
     }
     if constexpr (S::kNarrowRange) q_factor = k_factor = 1.0F;
-    if (job_.write) gate_values(stage);
 
     write_system(stage, products, of_rows(q_factor, k_factor), k_factor * beta_, own_read);
     if (lane_ < kTokens) {
       factors.erase[lane_] = k_factor;
       factors.output[lane_] = q_factor;
     }
-    solve(stage, k_factor * beta_);
+    solve_block(stage, k_factor * beta_);
+  }
+
+  __device__ __forceinline__ void prepare_values(Stage<S>& stage) {
+    if (!job_.write) return;
+    gates_.start_write(place(0));
+#pragma unroll 2
+    for (int step = 0; step < S::kValues; step += 16) {
+      const PatchPlace at = place(step);
+      Patch v;
+      Patch write;
+      load_patch(stage.v, at, v);
+      gates_.take_write(at, write);
+      apply_gate(write, 1.0F, v);
+      store_patch(stage.v, at, v);
+    }
   }
 
  private:
@@ -69,6 +98,10 @@ class ChannelPreparer {
   __device__ __forceinline__ int first_row() const { return lane_ / 4 * 2; }
   __device__ __forceinline__ int first_channel() const { return lane_ % 4 * 4; }
 
+  __device__ __forceinline__ PatchPlace place(int step) const {
+    return {first_row(), first_channel(), step};
+  }
+
   struct RowFactors {
     float q[2] = {1.0F, 1.0F};
     float k[2] = {1.0F, 1.0F};
@@ -82,8 +115,8 @@ class ChannelPreparer {
   // Each level multiplies all pairs of tokens, and is right for those that its split parts.
   struct Products {
     float within_pair[4];  // The second token's q, then its E, with the first token's k.
-    cuda::Accumulator<16> qk[kLevels];
-    cuda::Accumulator<16> ek[kLevels];
+    Block qk[kLevels];
+    Block ek[kLevels];
   };
 
   static __device__ __forceinline__ cuda::RegisterTile<T, 16> to_operand(const float* top,
@@ -93,18 +126,6 @@ class ChannelPreparer {
     return {{{upper.words[0], lower.words[0], upper.words[1], lower.words[1]}}};
   }
 
-  template <class Tile>
-  __device__ __forceinline__ void load_patch(Tile& tile, int channel, Patch& patch) const {
-    Four::load(tile.at(first_row(), channel)).unpack(patch[0]);
-    Four::load(tile.at(first_row() + 1, channel)).unpack(patch[1]);
-  }
-
-  template <class Tile>
-  __device__ __forceinline__ void store_patch(Tile& tile, int channel, const Patch& patch) const {
-    Four::pack(patch[0]).store(tile.at(first_row(), channel));
-    Four::pack(patch[1]).store(tile.at(first_row() + 1, channel));
-  }
-
   template <class Function>
   static __device__ __forceinline__ void for_patch(Function function) {
 #pragma unroll
@@ -112,14 +133,13 @@ class ChannelPreparer {
   }
 
   // The next decays, as factors.
-  __device__ __forceinline__ void take_decays(int channel, Patch& decay) {
-    g_.take(decay);
-    g_.fetch(channel + 16);
+  __device__ __forceinline__ void take_decays(PatchPlace at, Patch& decay) {
+    gates_.take_g(at, decay);
     if (p_.decay_form == DK_DECAY_LOG) {
       for_patch([&](int r, int c) { decay[r][c] = cuda::fast_exp(decay[r][c]); });
       return;
     }
-    const auto bias = cuda::Vector<float, 4>::load(dt_bias_ + channel);
+    const auto bias = Quad::load(dt_bias_ + at.step + at.channel);
     if (p_.decay_form == DK_DECAY_SOFTPLUS) {
       for_patch([&](int r, int c) { decay[r][c] = activate_.softplus(decay[r][c] + bias[c]); });
     } else {
@@ -130,12 +150,7 @@ class ChannelPreparer {
     });
   }
 
-  // Multiplies `patch` by the stream's next gates.
-  __device__ __forceinline__ void apply_gate(GateStream& stream, int channel, float ceiling,
-                                             Patch& patch) const {
-    Patch gate;
-    stream.take(gate);
-    stream.fetch(channel + 16);
+  __device__ __forceinline__ void apply_gate(Patch& gate, float ceiling, Patch& patch) const {
     if (p_.gate_form != DK_GATE_ACTIVATED) {
       for_patch([&](int r, int c) { gate[r][c] = ceiling * cuda::fast_sigmoid(gate[r][c]); });
     }
@@ -143,15 +158,17 @@ class ChannelPreparer {
   }
 
   // The warp's 16 channels: adds their share of L and P, and decays them in the tiles.
-  __device__ __forceinline__ void decay_channels(Stage<S>& stage, Factors<S>& factors, int channel,
-                                                 const RowFactors& early, Products& products) {
+  template <bool kHasErase>
+  __device__ __forceinline__ void decay_channels(Stage<S>& stage, Factors<S>& factors,
+                                                 PatchPlace at, const RowFactors& early,
+                                                 Products& products) {
     Patch q;
     Patch k;
     Patch e;
     Patch decay;
-    load_patch(stage.q, channel, q);
-    load_patch(stage.k(), channel, k);
-    take_decays(channel, decay);
+    load_patch(stage.q(), at, q);
+    load_patch(stage.k(), at, k);
+    take_decays(at, decay);
     for_patch([&](int r, int c) {
       if constexpr (S::kNarrowRange) {
         q[r][c] *= early.q[r];
@@ -159,7 +176,11 @@ class ChannelPreparer {
       }
       e[r][c] = k[r][c];
     });
-    if (p_.erase) apply_gate(erase_, channel, gate_ceiling(p_), e);
+    if (kHasErase && (S::kStagesGates || p_.erase)) {
+      Patch erase;
+      gates_.take_erase(at, erase);
+      apply_gate(erase, gate_ceiling(p_), e);
+    }
 
     // The block of 2 tokens lies within the lane.
     const auto second = to_operand(q[1], e[1]);
@@ -178,7 +199,10 @@ class ChannelPreparer {
 
 #pragma unroll
     for (int level = 0; level < kLevels; ++level) {
-      const auto keys = to_operand(k[0], k[1]);
+      const Four upper = Four::pack(k[0]);
+      const Four lower = Four::pack(k[1]);
+      const cuda::RightBlock<T> keys = {
+          {upper.words[0], upper.words[1], lower.words[0], lower.words[1]}};
       cuda::add_row_products(products.qk[level], to_operand(q[0], q[1]), keys);
       cuda::add_row_products(products.ek[level], to_operand(e[0], e[1]), keys);
       const bool later_half = (lane_ & 4 << level) != 0;
@@ -195,22 +219,10 @@ class ChannelPreparer {
       }
     }
 
-    store_patch(stage.q, channel, q);
-    store_patch(stage.k(), channel, k);
-    store_patch(stage.erase(), channel, e);
-    if (first_row() == 0) cuda::Vector<float, 4>::pack(whole).store(factors.decay + channel);
-  }
-
-  __device__ __forceinline__ void gate_values(Stage<S>& stage) const {
-    GateStream write(job_.write, p_.write_per_channel, chunk_, first_row(), job_.columns);
-    write.fetch(first_channel());
-#pragma unroll 1
-    for (int channel = first_channel(); channel < S::kValues; channel += 16) {
-      Patch v;
-      load_patch(stage.v, channel, v);
-      apply_gate(write, channel, 1.0F, v);
-      store_patch(stage.v, channel, v);
-    }
+    store_patch(stage.q(), at, q);
+    store_patch(stage.k(), at, k);
+    store_patch(stage.erase(), at, e);
+    if (first_row() == 0) Quad::pack(whole).store(factors.decay + at.step + at.channel);
   }
 
   // Picks each element of L and P from its level. The lane has four columns of its two rows.
@@ -241,7 +253,6 @@ class ChannelPreparer {
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      using Quad = cuda::Vector<float, 4>;
       Quad::pack(l[r]).store(stage.system.at(first_row() + r, first_channel()));
       Quad::pack(p[r]).store(stage.system.at(first_row() + r, kTokens + first_channel()));
     }
@@ -253,8 +264,7 @@ class ChannelPreparer {
   Chunk chunk_;
   const DecayActivation& activate_;
   const float* dt_bias_;
-  GateStream g_;
-  GateStream erase_;
+  GateSource gates_;
   float beta_;  // Of the lane's token.
 };
 

@@ -11,7 +11,8 @@ class HeadPreparer {
  public:
   // Reads the gates, which does not need the tiles to have arrived.
   __device__ __forceinline__ HeadPreparer(const Problem& p, const Job& job, Chunk chunk,
-                                          const DecayActivation& activate, const float* dt_bias)
+                                          Stage<S>& /*stage*/, const DecayActivation& activate,
+                                          const float* dt_bias)
       : p_(p), chunk_(chunk) {
     const int lane = cuda::fresh_lane();
     const uint32_t g = fetch_gate(job.g, chunk, lane);
@@ -27,56 +28,75 @@ class HeadPreparer {
     }
   }
 
-  __device__ __forceinline__ void run(Stage<S>& stage, Factors<S>& factors) const {
+  __device__ __forceinline__ void prepare_keys(Stage<S>& stage, Factors<S>& factors) const {
     const int lane = cuda::fresh_lane();
     auto q_factor = static_cast<float>(p_.scale);
-    if (p_.normalize_qk) q_factor *= inverse_norm(p_, row_dots(stage.q, stage.q), chunk_);
+    if (p_.normalize_qk) q_factor *= inverse_norm(p_, row_squares(stage.q(), lane), chunk_);
 
     // k k^T and q k^T, in blocks on and below the diagonal.
-    cuda::Accumulator<16> kk[kBlocks][kBlocks] = {};
-    cuda::Accumulator<16> qk[kBlocks][kBlocks] = {};
+    Blocks l = {};
+    Blocks p = {};
 #pragma unroll
     for (int channel = 0; channel < S::kKeys; channel += 16) {
-      cuda::RegisterTile<typename S::Element, 16> k[kBlocks];
+      cuda::RightBlock<typename S::Element> keys[kBlocks];
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
-        k[i] = cuda::load_block(stage.k(), 16 * i, channel);
-        const auto q = cuda::load_block(stage.q, 16 * i, channel);
+        keys[i] = cuda::load_right(stage.k(), 16 * i, channel, lane);
+        const auto k = cuda::load_left(stage.k(), 16 * i, channel, lane);
+        const auto q = cuda::load_left(stage.q(), 16 * i, channel, lane);
 #pragma unroll
         for (int j = 0; j <= i; ++j) {
-          cuda::add_row_products(kk[i][j], k[i], k[j]);
-          cuda::add_row_products(qk[i][j], q, k[j]);
+          cuda::add_row_products(l[i][j], k, keys[j]);
+          cuda::add_row_products(p[i][j], q, keys[j]);
         }
       }
     }
     float k_factor = 1.0F;
     if (p_.normalize_qk) {
-      const float first = diagonal(kk[0][0]);
-      const float last = diagonal(kk[kBlocks - 1][kBlocks - 1]);
-      k_factor = inverse_norm(p_, lane < 16 ? first : last, chunk_);
+      k_factor = inverse_norm(p_, diagonals(l[0][0], l[kBlocks - 1][kBlocks - 1]), chunk_);
     }
+    scale_products(l, p, q_factor, k_factor);
 
-    write_system(stage, kk, qk, q_factor, k_factor);
-
-    const float total = of_token(log_decay_, kTokens - 1);
     const float decay = cuda::fast_exp2(log_decay_);
     if (lane < kTokens) {
       factors.erase[lane] = decay * k_factor;
       factors.output[lane] = decay * q_factor;
     }
     if (lane == kTokens - 1) factors.decay[0] = decay;
-    solve(stage, cuda::fast_exp2(total - log_decay_) * k_factor * beta_);
+    const float to_end = cuda::fast_exp2(of_token(log_decay_, kTokens - 1) - log_decay_);
+    solve(stage, l, p, to_end * k_factor * beta_);
   }
+
+  __device__ __forceinline__ void prepare_values(Stage<S>& /*stage*/) const {}
 
  private:
   static constexpr int kTokens = S::kTokens;
   static constexpr int kBlocks = kTokens / 16;
   static constexpr float kLeastLogDecay = -160.0F;
-  using Blocks = cuda::Accumulator<16>[kBlocks][kBlocks];
+  using Blocks = Block[kBlocks][kBlocks];
 
-  // Scales the products into L and P. What lies on and above L's diagonal is never read.
-  __device__ __forceinline__ void write_system(Stage<S>& stage, const Blocks& kk, const Blocks& qk,
-                                               float q_factor, float k_factor) const {
+  static __device__ __forceinline__ float diagonals(const Block& first, const Block& last) {
+    const float early = diagonal(first);
+    const float late = kBlocks == 1 ? early : diagonal(last);
+    return cuda::lane_index() < 16 ? early : late;
+  }
+
+  template <class Tile>
+  static __device__ __forceinline__ float row_squares(Tile& tile, int lane) {
+    Block blocks[kBlocks] = {};
+#pragma unroll
+    for (int step = 0; step < S::kKeys / 16 * kBlocks; ++step) {
+      const int row = step % kBlocks * 16;
+      const int column = step / kBlocks * 16;
+      cuda::add_row_products(blocks[row / 16], cuda::load_left(tile, row, column, lane),
+                             cuda::load_right(tile, row, column, lane));
+    }
+    return diagonals(blocks[0], blocks[kBlocks - 1]);
+  }
+
+  // Turns the products into L and P. What lies on and above L's diagonal is never read.
+  __device__ __forceinline__ void scale_products(Blocks& l, Blocks& p, float q_factor,
+                                                 float k_factor) const {
     constexpr int kEighths = kTokens / 8;
     const cuda::FragmentPlace place{.lane = cuda::fresh_lane()};
     float row_decay[kEighths];
@@ -89,30 +109,38 @@ class HeadPreparer {
       row_k[i] = of_token(k_factor, 8 * i + place.row);
     }
 #pragma unroll
-    for (int j = 0; j < kEighths; ++j) {
-      const int column = 8 * j + place.column;
-      float column_decay[2];
-      float column_factor[2];
+    for (int n = 0; n < 2 * kEighths; ++n) {
+      const int j = n / 2;
+      const int column = place.column + n % 2;
+      const float column_decay = of_token(log_decay_, 8 * j + column);
+      const float column_factor = of_token(k_factor * beta_, 8 * j + column);
 #pragma unroll
-      for (int x = 0; x < 2; ++x) {
-        column_decay[x] = of_token(log_decay_, column + x);
-        column_factor[x] = of_token(k_factor * beta_, column + x);
+      for (int i = 0; i < kEighths; ++i) {
+        if (i / 2 < j / 2) continue;
+        float& l_element = l[i / 2][j / 2].x[j % 2][i % 2 * 2 + n % 2];
+        float& p_element = p[i / 2][j / 2].x[j % 2][i % 2 * 2 + n % 2];
+        const float factor = cuda::fast_exp2(row_decay[i] - column_decay) * column_factor;
+        l_element = i < j ? 0.0F : l_element * factor * row_k[i];
+        p_element = i < j || (i == j && column > place.row) ? 0.0F : p_element * factor * row_q[i];
       }
+    }
+  }
+
+  static __device__ __forceinline__ void solve(Stage<S>& stage, const Blocks& l, const Blocks& p,
+                                               float weight) {
+    if constexpr (kBlocks == 2) {
+      solve_blocks(stage, l, p, weight);
+    } else {
+      using Pair = cuda::Vector<float, 2>;
+      const cuda::FragmentPlace place;
 #pragma unroll
-      for (int i = j / 2 * 2; i < kEighths; ++i) {
-        const int row = 8 * i + place.row;
-        float l[2] = {};
-        float p[2] = {};
-#pragma unroll
-        for (int x = 0; x < 2 && i >= j; ++x) {
-          const float factor = cuda::fast_exp2(row_decay[i] - column_decay[x]) * column_factor[x];
-          l[x] = kk[i / 2][j / 2].x[j % 2][i % 2 * 2 + x] * factor * row_k[i];
-          p[x] = qk[i / 2][j / 2].x[j % 2][i % 2 * 2 + x] * factor * row_q[i];
-          if (i == j && place.column + x > place.row) p[x] = 0.0F;
-        }
-        if (i >= j) cuda::Vector<float, 2>::pack(l).store(stage.system.at(row, column));
-        cuda::Vector<float, 2>::pack(p).store(stage.system.at(row, kTokens + column));
+      for (int i = 0; i < 4; ++i) {
+        const int row = i % 2 * 8 + place.row;
+        const int column = i / 2 * 8 + place.column;
+        Pair::pack(l[0][0].x[i / 2] + i % 2 * 2).store(stage.system.at(row, column));
+        Pair::pack(p[0][0].x[i / 2] + i % 2 * 2).store(stage.system.at(row, 16 + column));
       }
+      solve_block(stage, weight);
     }
   }
 

@@ -26,63 +26,64 @@ class Scanner {
     }
   }
 
-  // Advances the state by one chunk, and leaves the outputs in stage.v if kEmits.
-  template <bool kEmits>
+  // Advances the state by one chunk, and leaves the outputs in stage.v if kEmits. `meanwhile` runs
+  // during the last product.
+  template <bool kEmits, class Function>
   __device__ __forceinline__ void step(Stage<S>& stage, const Factors<S>& factors,
-                                       cuda::Barrier& prepared, uint32_t parity) {
+                                       Function meanwhile) {
+    using Tokens = cuda::Accumulator<kTokens>;
     if constexpr (S::kNarrowRange) keep_in_range();
-    auto state = cuda::round_to<T>(state_);
-    prepared.wait(parity);
-    decay(factors);
 
     // Read the state with the erase keys and the queries.
-    cuda::Accumulator<kTokens> erased;
-    cuda::Accumulator<kTokens> output;
+    auto state = cuda::round_to<T>(state_);
+    cuda::Accumulator<kEmits ? 2 * kTokens : kTokens> reads;
+    decay(factors);
     Mma::begin(state);
-    Mma::template times_transposed<false>(erased, state, stage.erase());
-    if constexpr (kEmits && !kShortOfRegisters) Mma::commit();
-    if constexpr (kEmits) Mma::template times_transposed<false>(output, state, stage.q);
+    if constexpr (kEmits) {
+      Mma::template times_transposed<false>(reads, state, stage.readers);
+    } else {
+      Mma::template times_transposed<false>(reads, state, stage.erase());
+    }
     Mma::commit();
     const auto v = cuda::load_transposed(stage.v, column_);
     const cuda::ColumnFactors<kTokens> erase(factors.erase);
+    Mma::wait(reads);
 
-    // R, and from it the values that the chunk writes.
-    Mma::template wait<(kEmits && !kShortOfRegisters)>(erased);
-    cuda::Accumulator<kTokens> difference;
-#pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) {
-      const float value = S::kNarrowRange ? v.get(i / 4, i % 4) * scale_ : v.get(i / 4, i % 4);
-      difference.x[i / 4][i % 4] = value - erased.x[i / 4][i % 4] * erase.get(i / 4, i % 4);
-    }
-    auto residual = cuda::round_to<T>(difference);
-    cuda::Accumulator<kTokens> written;
+    // R gives the values that the chunk writes, and what the queries read within the chunk.
+    auto residual = cuda::round_to<T>(Tokens::generate([&](int j, int i) {
+      const float value = S::kNarrowRange ? v.get(j, i) * scale_ : v.get(j, i);
+      return value - reads.x[j][i] * erase.get(j, i);
+    }));
+    Tokens written;
+    Tokens within;
     Mma::begin(residual);
     Mma::template times_transposed<false>(written, residual, stage.mix, Stage<S>::kInverse);
     Mma::template times_transposed<true>(written, residual, stage.mix, Stage<S>::kInverseRest);
-    Mma::commit();
-
-    // Add what the queries read within the chunk.
     if constexpr (kEmits) {
-      const cuda::ColumnFactors<kTokens> output_factors(factors.output);
-      if constexpr (!kShortOfRegisters) Mma::template wait<1>(output);
-      output.scale_columns(output_factors);
-      Mma::begin(output);
-      Mma::template times_transposed<true>(output, residual, stage.mix, Stage<S>::kOutputMix);
-      Mma::commit();
+      Mma::template times_transposed<false>(within, residual, stage.mix, Stage<S>::kOutputMix);
+    }
+    Mma::commit();
+    const cuda::ColumnFactors<kTokens> output_factors(factors.output);
+    if constexpr (kEmits) {
+      Mma::wait(written, within);
+    } else {
+      Mma::wait(written);
     }
 
     // Write to the state, and store the outputs meanwhile.
-    Mma::template wait<kEmits>(written);
     auto update = cuda::round_to<T>(written);
     Mma::begin(update);
     Mma::add_times(state_, update, stage.k());
     Mma::commit();
     if constexpr (kEmits) {
-      Mma::template wait<1>(output);
+      Tokens output = Tokens::generate([&](int j, int i) {
+        return reads.x[kTokens / 8 + j][i] * output_factors.get(j, i) + within.x[j][i];
+      });
       if constexpr (S::kNarrowRange) output.scale(1.0F / scale_);
       Mma::store_transposed(stage.v, column_, cuda::round_to<T>(output));
     }
-    Mma::template wait<0>(state_);
+    meanwhile();
+    Mma::wait(state_);
   }
 
   __device__ __forceinline__ void finish(const Job& job) {
@@ -100,8 +101,6 @@ class Scanner {
  private:
   using T = typename S::Element;
   static constexpr int kTokens = S::kTokens;
-  // The rounded state must then be dead before R is formed. The second warpgroup fills the gap.
-  static constexpr bool kShortOfRegisters = S::kThreads > 384;
 
   // This cannot hide behind the reads: there, ptxas either waits for them or copies the whole
   // state. The branch keeps it from being moved there.

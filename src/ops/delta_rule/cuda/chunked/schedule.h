@@ -87,7 +87,7 @@ struct Plan {
 // The fastest plan that these variants allow.
 Plan make_plan(const Problem& p, const Context& context, std::span<const Variant> variants);
 
-// What all chunked kernels ask of a problem.
+// What all chunked kernels ask of a problem. It may lack v, which is then zero, and o.
 Verdict supports(const Problem& p, const Context& context);
 
 // Whether the problem needs the kernels for per-channel gates, which also take all other gates.

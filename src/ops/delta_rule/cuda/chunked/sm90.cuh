@@ -6,16 +6,31 @@
 
 namespace dk::delta_rule::chunked {
 
+// One elected lane of a preparing warp starts its copies. The stage's v tile still holds outputs
+// when the keys are asked for, so values follow the keys, and have a barrier of their own.
 template <class S>
 class Hopper {
  public:
   using Mma = cuda::WarpgroupMma;
+  using GateSource = StagedGates<S>;
   static_assert(S::kMaxStages % 4 == 0, "each role is made of whole warpgroups");
 
-  explicit Hopper(const Problem& p)
-      : q_(cuda::make_tensor_map(boxed_keys(p, p.q, S::kTokens))),
-        k_(cuda::make_tensor_map(boxed_keys(p, p.k, S::kTokens))),
-        v_(cuda::make_tensor_map(boxed_values(p, S::kTokens))) {}
+  struct Maps {
+    explicit Maps(const Problem& p) {
+      const BoxedTensors boxed(p, S::kTokens);
+      const auto make = [](const cuda::BoxedTensor& tensor) {
+        return tensor.view ? cuda::make_tensor_map(tensor) : cuda::TensorMap{};
+      };
+      q = make(boxed.q);
+      k = make(boxed.k);
+      v = make(boxed.v);
+      o = make(boxed.o);
+      g = make(boxed.g);
+      erase = make(boxed.erase);
+      write = make(boxed.write);
+    }
+    cuda::TensorMap q, k, v, o, g, erase, write;
+  };
 
   // Four warpgroups start with 128 registers each, too few to scan.
   static __device__ __forceinline__ void become_preparer() {
@@ -25,80 +40,148 @@ class Hopper {
     if constexpr (S::kThreads == 512) cuda::grow_registers<256 - kPreparerRegisters>();
   }
 
+  __device__ __forceinline__ Hopper(const Problem& p, const Maps& maps, Stage<S>& stage,
+                                    Control<S>& control, int slot)
+      : p_(p),
+        maps_(maps),
+        job_(control.job),
+        stage_(stage),
+        keys_loaded_(control.keys_loaded[slot]),
+        values_loaded_(control.values_loaded[slot]),
+        origin_{cuda::uniform(job_.batch), cuda::uniform(job_.begin), cuda::uniform(job_.head),
+                cuda::uniform(job_.column)},
+        key_head_(cuda::uniform(job_.key_head)),
+        has_values_(cuda::uniform(job_.v.dtype) != 0) {}
+
+  __device__ __forceinline__ void start_keys(Chunk chunk) const {
+    load(keys_loaded_, [&](auto visit) { for_keys(chunk, visit); });
+  }
+
+  __device__ __forceinline__ void store_outputs(Chunk chunk) const {
+    if (chunk.rows < S::kTokens) {  // The rest of the box is the next sequence's.
+      store_rows<1>(job_, chunk, stage_);
+    } else if (cuda::elect_one()) {
+      cuda::fence_async_proxy();
+      cuda::for_boxes(stage_.v, origin(chunk), [&](void* panel, cuda::BoxOrigin at) {
+        cuda::store_box(maps_.o, at, panel);
+      });
+      cuda::commit_stores();
+    }
+  }
+
+  // Until this returns, TMA may be reading the outputs.
+  static __device__ __forceinline__ void finish_stores() {
+    if (cuda::elect_one()) cuda::wait_for_stores_to_read();
+    __syncwarp();
+  }
+
+  static __device__ __forceinline__ void start_values(Chunk /*chunk*/) {}
+
+  __device__ __forceinline__ void await_keys(Chunk chunk, uint32_t parity) const {
+    keys_loaded_.wait(parity);
+    finish_stores();
+    if (has_values_) load(values_loaded_, [&](auto visit) { for_values(chunk, visit); });
+    if (chunk.rows < S::kTokens) for_keys(chunk, ZeroFrom{chunk.rows});
+  }
+
+  __device__ __forceinline__ void await_values(Chunk chunk, uint32_t parity) const {
+    if (has_values_) values_loaded_.wait(parity);
+    const int rows = has_values_ ? chunk.rows : 0;
+    if (rows < S::kTokens) for_values(chunk, ZeroFrom{rows});
+  }
+
   static __device__ __forceinline__ void publish_tiles() { cuda::fence_async_proxy(); }
 
-  __device__ __forceinline__ void start_keys(const Problem& /*p*/, const Job& job, Chunk chunk,
-                                             Stage<S>& stage, cuda::Barrier& loaded) const {
-    if (cuda::lane_index() != 0) return;
-    cuda::arrive_expecting(loaded, 2 * sizeof(stage.q) + (job.transition ? 0 : sizeof(stage.v)));
-    const cuda::BoxOrigin origin = {job.batch, job.begin + chunk.token, job.key_head, 0};
-    load(stage.k(), k_, origin, loaded);
-    load(stage.q, q_, origin, loaded);
-  }
-
-  __device__ __forceinline__ void start_values(const Problem& /*p*/, const Job& job, Chunk chunk,
-                                               Stage<S>& stage, cuda::Barrier& loaded) const {
-    if (cuda::lane_index() != 0 || job.transition) return;
-    load(stage.v, v_, {job.batch, job.begin + chunk.token, job.head, job.column}, loaded);
-  }
-
-  static __device__ __forceinline__ void finish_loads(const Job& job, Chunk chunk, Stage<S>& stage,
-                                                      cuda::Barrier& loaded, uint32_t parity) {
-    loaded.wait(parity);
-    if (job.transition) zero_from(stage.v, 0);
-    if (chunk.rows == S::kTokens) return;
-    // The rest of the box is the next sequence's, and may hold anything.
-    zero_from(stage.q, chunk.rows);
-    zero_from(stage.k(), chunk.rows);
-    zero_from(stage.v, chunk.rows);
-  }
-
-  __device__ __forceinline__ void prefetch(const Problem& /*p*/, const Job& job,
-                                           Chunk chunk) const {
-    if (cuda::lane_index() != 0) return;
-    cuda::BoxOrigin origin = {job.batch, job.begin + chunk.token, job.key_head, 0};
-    for (; origin.channel < S::kKeys; origin.channel += cuda::kBoxChannels) {
-      cuda::prefetch_box(k_, origin);
-      cuda::prefetch_box(q_, origin);
-    }
-    if (job.transition) return;
-    for (int column = 0; column < S::kValues; column += cuda::kBoxChannels) {
-      cuda::prefetch_box(v_, {job.batch, job.begin + chunk.token, job.head, job.column + column});
-    }
+  __device__ __forceinline__ void prefetch(Chunk chunk) const {
+    if constexpr (!S::kPerChannel) prefetch_rows<S::kTokens, 4>(job_.g, chunk, 1);
+    if (!cuda::elect_one()) return;
+    const auto visit = [](auto& tile, const cuda::TensorMap& map, cuda::BoxOrigin first) {
+      cuda::for_boxes(tile, first, [&](void*, cuda::BoxOrigin at) { cuda::prefetch_box(map, at); });
+    };
+    for_keys(chunk, visit);
+    if (has_values_) for_values(chunk, visit);
   }
 
  private:
-  static constexpr int kPreparerRegisters = 96;
+  static constexpr int kPreparerRegisters = S::kPerChannel ? 112 : 96;
 
-  template <class Tile>
-  static __device__ __forceinline__ void load(Tile& tile, const cuda::TensorMap& map,
-                                              cuda::BoxOrigin origin, cuda::Barrier& loaded) {
-#pragma unroll
-    for (int panel = 0; panel < Tile::kPanels; ++panel, origin.channel += cuda::kBoxChannels) {
-      cuda::load_box(tile.bytes + panel * Tile::kPanelBytes, map, origin, loaded);
-    }
-  }
+  // Rows past a sequence's end are the next one's, and may hold anything.
+  struct ZeroFrom {
+    int row;
 
-  template <class Tile>
-  static __device__ __forceinline__ void zero_from(Tile& tile, int first_row) {
+    template <class Tile>
+    __device__ __forceinline__ void operator()(Tile& tile, const cuda::TensorMap& /*map*/,
+                                               cuda::BoxOrigin origin) const {
 #pragma unroll 1
-    for (int byte = first_row * 128 + cuda::lane_index() * 16; byte < Tile::kPanelBytes;
-         byte += cuda::kWarpSize * 16) {
-#pragma unroll
-      for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        *reinterpret_cast<uint4*>(tile.bytes + panel * Tile::kPanelBytes + byte) = {};
+      for (int piece = 8 * row + cuda::lane_index(); piece < 8 * Tile::kRows; piece += 32) {
+        cuda::for_boxes(tile, origin, [&](void* panel, cuda::BoxOrigin) {
+          static_cast<uint4*>(panel)[piece] = {};
+        });
       }
     }
+  };
+
+  [[nodiscard]] __device__ __forceinline__ cuda::BoxOrigin origin(Chunk chunk) const {
+    return {origin_.batch, origin_.token + chunk.token, origin_.head, origin_.channel};
   }
 
-  cuda::TensorMap q_, k_, v_;
+  // These call `visit(tile, map, origin)` for the tiles that lie along keys, and along values.
+  template <class Visit>
+  __device__ __forceinline__ void for_keys(Chunk chunk, Visit visit) const {
+    cuda::BoxOrigin at = origin(chunk);
+    at.channel = 0;
+    if constexpr (S::kPerChannel) {
+      if (p_.g.dtype == DK_FLOAT32) {
+        visit(stage_.wide_g, maps_.g, at);
+      } else {
+        visit(stage_.g, maps_.g, at);
+      }
+      if (p_.erase) visit(stage_.erase(), maps_.erase, at);
+    }
+    at.head = key_head_;
+    visit(stage_.k(), maps_.k, at);
+    visit(stage_.q(), maps_.q, at);
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_values(Chunk chunk, Visit visit) const {
+    visit(stage_.v, maps_.v, origin(chunk));
+    if constexpr (S::kPerChannel) {
+      if (p_.write) visit(stage_.write, maps_.write, origin(chunk));
+    }
+  }
+
+  template <class ForTiles>
+  static __device__ __forceinline__ void load(cuda::Barrier& loaded, ForTiles for_tiles) {
+    if (!cuda::elect_one()) return;
+    uint32_t bytes = 0;
+    for_tiles([&]<class Tile>(Tile&, const cuda::TensorMap&, cuda::BoxOrigin) {
+      bytes += Tile::kPanels * Tile::kRows * 128;
+    });
+    cuda::arrive_expecting(loaded, bytes);
+    for_tiles([&](auto& tile, const cuda::TensorMap& map, cuda::BoxOrigin first) {
+      cuda::for_boxes(tile, first, [&](void* panel, cuda::BoxOrigin at) {
+        cuda::load_box(panel, map, at, loaded);
+      });
+    });
+  }
+
+  const Problem& p_;
+  const Maps& maps_;
+  const Job& job_;
+  Stage<S>& stage_;
+  cuda::Barrier& keys_loaded_;
+  cuda::Barrier& values_loaded_;
+  cuda::BoxOrigin origin_;  // Of the job's first values.
+  int key_head_;
+  bool has_values_;
 };
 
 template <Gates kGates, int kValues>
 void launch_hopper(const Problem& p, const Context& context, const Schedule& schedule,
                    bool summarises) {
-  using S = Shape<BFloat16, kGates, kGates == Gates::kPerHead ? 32 : 16, 128, kValues,
-                  (kGates == Gates::kPerChannel && kValues == 128 ? 4 : 8)>;
+  constexpr bool kPerChannel = kGates == Gates::kPerChannel;
+  using S = Shape<BFloat16, kGates, kPerChannel ? 16 : 32, 128, kValues, 8, kPerChannel>;
   launch_pass<S, Hopper<S>>(p, context, schedule, summarises);
 }
 

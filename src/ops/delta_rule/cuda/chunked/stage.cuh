@@ -19,10 +19,11 @@
 namespace dk::delta_rule::chunked {
 
 template <class T, Gates kGates, int kChunkTokens, int kKeyChannels, int kValueColumns,
-          int kPreparingWarps>
+          int kPreparingWarps, bool kHasGateTiles = false>
 struct Shape {
   using Element = T;
   static constexpr bool kPerChannel = kGates == Gates::kPerChannel;
+  static constexpr bool kStagesGates = kHasGateTiles;
   static constexpr int kTokens = kChunkTokens;
   static constexpr int kKeys = kKeyChannels;  // Fewer are padded with zeros.
   static constexpr int kValues = kValueColumns;
@@ -38,26 +39,57 @@ struct Shape {
   static_assert(kPerChannel || !kNarrowRange, "fp16 tiles must be normalised in place");
 };
 
+template <class S, int kColumns>
+using TokenTile = cuda::SharedTile<typename S::Element, S::kTokens, kColumns>;
+
 template <class S>
-struct Stage {
-  static constexpr int kTokens = S::kTokens;
-  using KeyTile = cuda::SharedTile<typename S::Element, kTokens, S::kKeys>;
+struct BasicTiles {
+  // What reads the state, in one product: E exp G above q exp G.
+  cuda::SharedTile<typename S::Element, 2 * S::kTokens, S::kKeys> readers;
+  TokenTile<S, S::kValues> v;  // write * v; later o
+  union {
+    cuda::SharedTile<float, S::kTokens, 2 * S::kTokens> system;  // While it is being solved
+    TokenTile<S, 3 * S::kTokens> mix;
+  };
+};
+
+template <class S>
+struct ChannelTiles : BasicTiles<S> {
+  TokenTile<S, S::kKeys> keys;
+};
+
+// With room for g and write as they came. Erase comes in the tile where E replaces it.
+template <class S>
+struct GateTiles : ChannelTiles<S> {
+  union {
+    TokenTile<S, S::kKeys> g;
+    cuda::SharedTile<float, S::kTokens, S::kKeys> wide_g;
+  };
+  TokenTile<S, S::kValues> write;
+};
+
+// Optional tiles come by inheritance: nvcc 13.0 gets the size of such a struct wrong on the device
+// if they are [[no_unique_address]] members.
+template <class S>
+struct Stage
+    : std::conditional_t<S::kStagesGates, GateTiles<S>,
+                         std::conditional_t<S::kPerChannel, ChannelTiles<S>, BasicTiles<S>>> {
   // Where the three square matrices of `mix` begin. The inverse is the sum of two, since a repeated
   // key makes the rounding errors of all its rows add up in the state.
   static constexpr int kInverse = 0;
-  static constexpr int kInverseRest = kTokens;
-  static constexpr int kOutputMix = 2 * kTokens;
+  static constexpr int kInverseRest = S::kTokens;
+  static constexpr int kOutputMix = 2 * S::kTokens;
 
-  KeyTile q;                                                     // q exp G
-  KeyTile keys[S::kPerChannel ? 2 : 1];                          // k exp(G_last - G), then E exp G
-  cuda::SharedTile<typename S::Element, kTokens, S::kValues> v;  // write * v; later o
-  union {
-    cuda::SharedTile<float, kTokens, 2 * kTokens> system;  // L and P, side by side
-    cuda::SharedTile<typename S::Element, kTokens, 3 * kTokens> mix;
-  };
-
-  __device__ __forceinline__ KeyTile& k() { return keys[0]; }
-  __device__ __forceinline__ KeyTile& erase() { return keys[S::kPerChannel ? 1 : 0]; }
+  __device__ __forceinline__ auto& erase() { return this->readers.template half<0>(); }
+  __device__ __forceinline__ auto& q() { return this->readers.template half<1>(); }
+  // k exp(G_last - G)
+  __device__ __forceinline__ auto& k() {
+    if constexpr (S::kPerChannel) {
+      return this->keys;
+    } else {
+      return erase();
+    }
+  }
 };
 
 template <class S>
@@ -72,7 +104,8 @@ template <class S>
 struct alignas(16) Control {
   Factors<S> factors[S::kMaxStages];
   float dt_bias[S::kPerChannel ? S::kKeys : 4];
-  cuda::Barrier loaded[S::kMaxStages];
+  cuda::Barrier keys_loaded[S::kMaxStages];
+  cuda::Barrier values_loaded[S::kMaxStages];
   cuda::Barrier prepared[S::kMaxStages];
   cuda::Barrier scanned[S::kMaxStages];
   Job job;
