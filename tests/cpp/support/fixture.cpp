@@ -49,6 +49,17 @@ Footprint footprint_of(const Call& call, const Outcome& outcome) {
   return footprint;
 }
 
+// Each token of these kernels costs every emulated thread several switches of stack.
+bool is_too_slow_to_emulate([[maybe_unused]] const KernelRow& kernel,
+                            [[maybe_unused]] const Call& call) {
+#ifdef DK_CUDA_EMULATED
+  return (kernel.name == "cuda_recurrent" || kernel.name == "cuda_decode") &&
+         call.output.size() > 8192;
+#else
+  return false;
+#endif
+}
+
 void report(const Call& call, const std::string& problem) {
   ADD_FAILURE() << problem << "\n  in " << call.description;
 }
@@ -85,6 +96,10 @@ bool KernelTest::small() {
 
 bool KernelTest::accepts(const Launch& launch, const Call& call) {
   if (launch.status() != DK_ERROR_UNSUPPORTED) {
+    if (is_too_slow_to_emulate(kernel(), call)) {
+      refusal_ = "they are too large to emulate token by token";
+      return false;
+    }
     ++accepted_;
     return true;
   }
