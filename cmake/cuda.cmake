@@ -22,8 +22,10 @@ if(cuda_mode STREQUAL "EMULATED")
   target_include_directories(deltakern_options BEFORE INTERFACE tests/emulator)
   target_compile_definitions(deltakern_options INTERFACE DK_WITH_CUDA DK_WITH_SM90)
   target_sources(deltakern PRIVATE ${cuda_host_sources} ${portable_kernels} ${sm90_kernels})
+  # GCC leaves ASan's scope marks on the stack when it inlines into the emulator's unchecked
+  # functions, and a later kernel trips over them.
   set_source_files_properties(${portable_kernels} ${sm90_kernels} PROPERTIES
-    LANGUAGE CXX COMPILE_OPTIONS -fno-strict-aliasing)
+    LANGUAGE CXX COMPILE_OPTIONS "-fno-strict-aliasing;-fno-sanitize-address-use-after-scope")
   target_link_libraries(deltakern PRIVATE $<BUILD_INTERFACE:deltakern_cuda_runtime>)
   return()
 endif()
