@@ -18,6 +18,7 @@ struct Problem {
   int64_t value_dim = 0;    // V >= 1
 
   // Indexed [batch, token, head, channel]. A gate given per head has channel stride 0.
+  // The segment summary leaves out o, and may leave out v, which then is zeros.
   View<4> q, k, v, o;
   View<4> g, beta, erase, write, value_decay;
   View<1> a_log;    // [head]

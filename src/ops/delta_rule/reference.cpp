@@ -48,7 +48,7 @@ class Recurrence {
     // u = beta * (write * v - S^T (erase * k))
     read_state([&](int64_t i) { return gates.erase(i) * k_[i]; });
     for (int64_t j = 0; j < values; ++j) {
-      const auto v = p_.v.load<double>(p_.v.offset(batch, token, head, j));
+      const auto v = p_.v ? p_.v.load<double>(p_.v.offset(batch, token, head, j)) : 0;
       u_[j] = gates.beta(j) * (gates.write(j) * v - read_[j]);
     }
 
@@ -58,9 +58,11 @@ class Recurrence {
     }
 
     // o = scale * S^T q
-    read_state([&](int64_t i) { return q_[i]; });
-    for (int64_t j = 0; j < values; ++j) {
-      p_.o.store(p_.o.offset(batch, token, head, j), p_.scale * read_[j]);
+    if (p_.o) {
+      read_state([&](int64_t i) { return q_[i]; });
+      for (int64_t j = 0; j < values; ++j) {
+        p_.o.store(p_.o.offset(batch, token, head, j), p_.scale * read_[j]);
+      }
     }
 
     if (!rounds_state_) return;
@@ -114,6 +116,7 @@ class Recurrence {
 };
 
 void zero_output(const Problem& p, int64_t batch, TokenRange tokens) {
+  if (!p.o) return;
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
     for (int64_t head = 0; head < p.value_heads; ++head) {
       for (int64_t j = 0; j < p.value_dim; ++j) p.o.store(p.o.offset(batch, token, head, j), 0.0);

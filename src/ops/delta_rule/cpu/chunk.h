@@ -82,7 +82,7 @@ struct Chunk {
   }
 
   DK_INLINE void store_outputs(const Problem& p, const Slice& slice, int64_t first) const {
-    store_tile(slice.value_rows(p.o, first, tokens), sums + width, 2 * width);
+    if (p.o) store_tile(slice.value_rows(p.o, first, tokens), sums + width, 2 * width);
   }
 };
 

@@ -116,7 +116,11 @@ void load_value_gate(const Source& from, const View<4>& gate, bool per_channel, 
 
 void load_values(const Source& from, const Chunk& chunk) {
   const Problem& p = from.p;
-  load_tile(from.slice.value_rows(p.v, from.first, from.count), chunk.values, chunk.width);
+  if (p.v) {
+    load_tile(from.slice.value_rows(p.v, from.first, from.count), chunk.values, chunk.width);
+  } else {
+    fill(chunk.values, from.count * chunk.width, 0);
+  }
   if (p.write) {
     load_value_gate(from, p.write, p.write_per_channel, false, chunk);
     for (int64_t i = 0; i < from.count * chunk.width; i += kLanes) {

@@ -67,7 +67,8 @@ void advance(const Problem& p, const Slice& slice, int64_t token, const Scratch&
   }
   for (int64_t j = 0; j < columns; ++j) {
     const int64_t column = slice.first_column + j;
-    const auto value = p.v.load<double>(p.v.offset(gates.batch, token, slice.head, column));
+    const auto value =
+        p.v ? p.v.load<double>(p.v.offset(gates.batch, token, slice.head, column)) : 0;
     update[j] = gates.beta(column) * (gates.write(column) * value + update[j]);
   }
   Row output{};
@@ -80,6 +81,7 @@ void advance(const Problem& p, const Slice& slice, int64_t token, const Scratch&
       output[j] += query * row[j];
     }
   }
+  if (!p.o) return;
   for (int64_t j = 0; j < columns; ++j) {
     p.o.store(p.o.offset(gates.batch, token, slice.head, slice.first_column + j),
               p.scale * output[j]);
@@ -89,7 +91,7 @@ void advance(const Problem& p, const Slice& slice, int64_t token, const Scratch&
 void run_slice(const Problem& p, const Slice& slice, bool invariant, const Scratch& scratch) {
   const Sequence& sequence = slice.sequence;
   if (sequence.padding) {
-    cpu::fill_with_zeros(slice.value_rows(p.o, 0, sequence.length));
+    if (p.o) cpu::fill_with_zeros(slice.value_rows(p.o, 0, sequence.length));
     return;
   }
   const auto for_each_entry = [&](const View<4>& pool, int64_t slot, auto visit) {

@@ -56,7 +56,7 @@ size_t scratch_bytes(const Problem& p, int64_t width) {
 void run_slice(const Problem& p, const Slice& slice, const Slice& next, bool invariant,
                void* scratch) {
   if (slice.sequence.padding) {
-    cpu::fill_with_zeros(slice.value_rows(p.o, 0, slice.sequence.length));
+    if (p.o) cpu::fill_with_zeros(slice.value_rows(p.o, 0, slice.sequence.length));
     return;
   }
   cpu::Arena<float> arena{static_cast<float*>(scratch)};

@@ -44,6 +44,7 @@ struct Slices {
 
 // Zeroes the outputs of packed tokens that belong to no sequence.
 DK_INLINE void zero_gaps(const Problem& p) {
+  if (!p.o) return;
   const TokenRange gaps[] = {p.sequences.leading_gap(), p.sequences.trailing_gap()};
   for (const TokenRange& gap : gaps) {
     for (int64_t token = gap.begin; token < gap.end; ++token) {

@@ -130,7 +130,7 @@ class RecurrentBlock {
     cuda::warp_sums<kKeyLanes>(recalled);
     const float output = state_.advance(token.terms, token.factors, erased, recalled);
     const int column = state_.first_column + state_.key_lane;
-    if (state_.key_lane < kColumnsPerThread && column < columns_) {
+    if (p_.o && state_.key_lane < kColumnsPerThread && column < columns_) {
       p_.o.store(p_.o.offset(sequence_.batch, position, head_, first_column_ + column), output);
     }
   }
@@ -182,13 +182,13 @@ __global__ void __launch_bounds__(kThreads)
     const Sequence sequence = p.sequences[task / slices / p.value_heads];
     if (sequence.padding) {
       if (threadIdx.x == 0) cuda::report_faults(sequence, error_flag);
-      zero_slice(p.o, sequence, head, first_column, Block::columns_from(p, first_column));
+      if (p.o) zero_slice(p.o, sequence, head, first_column, Block::columns_from(p, first_column));
     } else {
       Block(p, sequence, head, first_column).run(options);
       __syncthreads();
     }
   }
-  cuda::zero_gaps(p.sequences, p.o, p.value_heads, p.value_dim);
+  if (p.o) cuda::zero_gaps(p.sequences, p.o, p.value_heads, p.value_dim);
 }
 
 template <int kKeys>
