@@ -207,6 +207,42 @@ DK_API dk_status dk_delta_rule(const dk_delta_rule_args* args, const dk_call* ca
 DK_API dk_status dk_delta_rule_plan(const dk_delta_rule_args* args, const dk_call* call,
                                     dk_plan* plan);
 
+/* ---- Delta rule: segment summary ------------------------------------------------------------ */
+
+/* What each sequence does to the delta rule's state, whichever state it starts from:
+ *
+ *     S_out = transition S_in + offset
+ *
+ * Inputs and options are those of dk_delta_rule_args. An empty sequence gives the identity and
+ * zeros. DK_STATE_VK transposes both results. The call needs a workspace on every device.
+ */
+typedef struct dk_delta_rule_summary_args {
+  size_t struct_size;
+  const dk_tensor* k;
+  const dk_tensor* v;
+  const dk_tensor* g;
+  const dk_tensor* beta; /* [B, T, Hv] only: else each value channel has its own transition. */
+  const dk_tensor* erase;
+  const dk_tensor* write;
+  const dk_tensor* value_decay; /* Refused, for the same reason. */
+  const dk_tensor* a_log;
+  const dk_tensor* dt_bias;
+  const dk_tensor* cu_seqlens;
+  const dk_tensor* transition; /* Out: [N, Hv, K, K], float32 or float64 */
+  const dk_tensor* offset;     /* Out: [N, Hv, K, V] or [N, Hv, V, K], float32 or float64 */
+  const double* norm_eps;
+  double lower_bound;
+  dk_decay_form decay_form;
+  dk_gate_form gate_form;
+  dk_state_layout state_layout;
+  dk_head_order head_order;
+  int64_t normalize_qk;
+} dk_delta_rule_summary_args;
+
+DK_API dk_status dk_delta_rule_summary(const dk_delta_rule_summary_args* args, const dk_call* call);
+DK_API dk_status dk_delta_rule_summary_plan(const dk_delta_rule_summary_args* args,
+                                            const dk_call* call, dk_plan* plan);
+
 /* ---- Causal convolution --------------------------------------------------------------------- */
 
 typedef int32_t dk_activation;
@@ -291,7 +327,7 @@ DK_API void dk_reset_fallbacks(void);
 
 typedef struct dk_kernel_info {
   size_t struct_size;
-  const char* op; /* "delta_rule" or "causal_conv" */
+  const char* op; /* "delta_rule", "delta_rule_summary" or "causal_conv" */
   const char* name;
   const char* backend;
   const char* unavailable; /* Why this machine cannot run it, or why it was disabled; else NULL. */

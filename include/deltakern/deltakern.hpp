@@ -64,6 +64,10 @@ inline void run(const dk_delta_rule_args& args, const dk_call& call = make<dk_ca
   check(dk_delta_rule(&args, &call));
 }
 
+inline void run(const dk_delta_rule_summary_args& args, const dk_call& call = make<dk_call>()) {
+  check(dk_delta_rule_summary(&args, &call));
+}
+
 inline void run(const dk_causal_conv_args& args, const dk_call& call = make<dk_call>()) {
   check(dk_causal_conv(&args, &call));
 }
@@ -81,6 +85,12 @@ struct Plan {
 inline Plan plan(const dk_delta_rule_args& args, const dk_call& call = make<dk_call>()) {
   auto result = make<dk_plan>();
   check(dk_delta_rule_plan(&args, &call, &result));
+  return Plan(result);
+}
+
+inline Plan plan(const dk_delta_rule_summary_args& args, const dk_call& call = make<dk_call>()) {
+  auto result = make<dk_plan>();
+  check(dk_delta_rule_summary_plan(&args, &call, &result));
   return Plan(result);
 }
 

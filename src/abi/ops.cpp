@@ -7,6 +7,7 @@
 #include "core/structs.h"
 #include "ops/causal_conv/kernels.h"
 #include "ops/delta_rule/kernels.h"
+#include "ops/delta_rule_summary/kernels.h"
 
 namespace dk::abi {
 namespace {
@@ -43,7 +44,7 @@ dk_status plan_op(const Op& op, const Args* args, const dk_call* options, dk_pla
 }  // namespace
 
 std::span<Op* const> all_ops() {
-  static constexpr Op* kOps[] = {&delta_rule::op, &causal_conv::op};
+  static constexpr Op* kOps[] = {&delta_rule::op, &delta_rule::summary::op, &causal_conv::op};
   return kOps;
 }
 
@@ -58,6 +59,15 @@ dk_status dk_delta_rule(const dk_delta_rule_args* args, const dk_call* call) {
 
 dk_status dk_delta_rule_plan(const dk_delta_rule_args* args, const dk_call* call, dk_plan* plan) {
   return plan_op<dk::delta_rule::validate>(dk::delta_rule::op, args, call, plan);
+}
+
+dk_status dk_delta_rule_summary(const dk_delta_rule_summary_args* args, const dk_call* call) {
+  return run_op<dk::delta_rule::summary::validate>(dk::delta_rule::summary::op, args, call);
+}
+
+dk_status dk_delta_rule_summary_plan(const dk_delta_rule_summary_args* args, const dk_call* call,
+                                     dk_plan* plan) {
+  return plan_op<dk::delta_rule::summary::validate>(dk::delta_rule::summary::op, args, call, plan);
 }
 
 dk_status dk_causal_conv(const dk_causal_conv_args* args, const dk_call* call) {

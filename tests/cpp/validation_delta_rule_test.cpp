@@ -126,7 +126,7 @@ TEST_F(DeltaRuleValidation, SizesThatOverflow) {
   EXPECT_TRUE(refused(DK_ERROR_SHAPE, "q: expected sizes and offsets that do not overflow"));
   args_.q = args_.k = args_.v = view(args_.q, 0, {2, 3, 2, kHuge}, {0, 0, 0, 0});
   EXPECT_TRUE(
-      refused(DK_ERROR_SHAPE, "the states of q and v: expected sizes that do not overflow"));
+      refused(DK_ERROR_SHAPE, "the states of k and v: expected sizes that do not overflow"));
 }
 
 TEST_F(DeltaRuleValidation, DtypesAndDevices) {

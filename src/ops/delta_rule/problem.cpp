@@ -8,6 +8,7 @@
 #include "core/describe.h"
 #include "core/error.h"
 #include "core/sequence_checks.h"
+#include "ops/delta_rule/inputs.h"
 
 namespace dk::delta_rule {
 namespace {
@@ -58,17 +59,18 @@ void read_query_options(const dk_delta_rule_args& args, Problem& p) {
 }
 
 // q and v set the sizes that every other tensor is held to.
-void read_tokens(const dk_delta_rule_args& args, Arguments& arguments, Problem& p) {
-  require("q", args.q);
+void read_tokens(const dk_delta_rule_args& args, const char* q_name, Arguments& arguments,
+                 Problem& p) {
+  require(q_name, args.q);
   require("k", args.k);
   require("v", args.v);
-  arguments.input(p.q, "q", args.q,
+  arguments.input(p.q, q_name, args.q,
                   {kFloating, "B, T, Hk, K", {kAnySize, kAnySize, kAnySize, kAnySize}});
   const int64_t batch = args.q->shape[0];
   const int64_t tokens = args.q->shape[1];
-  p.key_heads = size_at_least("q", *args.q, 2, "Hk", 1);
-  p.key_dim = size_at_least("q", *args.q, 3, "K", 1);
-  const DTypes dtype = dtype_of("q", p.q);
+  p.key_heads = size_at_least(q_name, *args.q, 2, "Hk", 1);
+  p.key_dim = size_at_least(q_name, *args.q, 3, "K", 1);
+  const DTypes dtype = dtype_of(q_name, p.q);
   arguments.input(p.k, "k", args.k,
                   {dtype, "B, T, Hk, K", {batch, tokens, p.key_heads, p.key_dim}});
   arguments.input(p.v, "v", args.v, {dtype, "B, T, Hv, V", {batch, tokens, kAnySize, kAnySize}});
@@ -80,7 +82,7 @@ void read_tokens(const dk_delta_rule_args& args, Arguments& arguments, Problem& 
   }
   p.sequences = read_sequences(arguments, batch, tokens, args.cu_seqlens, args.slots,
                                args.final_state != nullptr);
-  check_element_count("the states of q and v",
+  check_element_count("the states of k and v",
                       std::array{p.sequences.count, p.value_heads, p.key_dim, p.value_dim});
 }
 
@@ -114,7 +116,6 @@ void read_gates(const dk_delta_rule_args& args, Arguments& arguments, Problem& p
 }
 
 void read_states_and_output(const dk_delta_rule_args& args, Arguments& arguments, Problem& p) {
-  check_enum("state_layout", args.state_layout, {"DK_STATE_KV", "DK_STATE_VK"});
   const bool value_first = args.state_layout == DK_STATE_VK;
   const Expected state = {
       kFloating,
@@ -137,14 +138,20 @@ void read_states_and_output(const dk_delta_rule_args& args, Arguments& arguments
 
 }  // namespace
 
-Problem validate(const dk_delta_rule_args& args) {
-  Problem p;
-  Arguments arguments;
-  read_tokens(args, arguments, p);
+void read_inputs(const dk_delta_rule_args& args, const char* q_name, Arguments& arguments,
+                 Problem& p) {
+  read_tokens(args, q_name, arguments, p);
   read_query_options(args, p);
   read_decay_options(args, p);
   read_gate_options(args, p);
   read_gates(args, arguments, p);
+  check_enum("state_layout", args.state_layout, {"DK_STATE_KV", "DK_STATE_VK"});
+}
+
+Problem validate(const dk_delta_rule_args& args) {
+  Problem p;
+  Arguments arguments;
+  read_inputs(args, "q", arguments, p);
   read_states_and_output(args, arguments, p);
   p.device = arguments.device();
   return p;

@@ -66,7 +66,7 @@ std::string kernel_label(const testing::TestParamInfo<KernelRow>& info);
 
 }  // namespace dk::test
 
-// Runs a suite's tests on each kernel of `op`, or of every op if that is "".
+// Runs a suite's tests on each kernel that kernel_rows(op) lists.
 #define DK_TEST_EACH_KERNEL(suite, op)                                              \
   INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(::dk::test::kernel_rows(op)), \
                            ::dk::test::kernel_label)

@@ -26,7 +26,8 @@ struct KernelRow {
 
 std::ostream& operator<<(std::ostream& out, const KernelRow& kernel);
 
-// The kernels of `op`, or of every op if that is empty. Likewise for `backend`.
+// The kernels of `op`, or, if that is empty, of every op that has states and an output per token.
+// An empty `backend` is any.
 std::vector<KernelRow> kernel_rows(const std::string& op, const std::string& backend = {});
 
 struct Outcome {
