@@ -64,12 +64,13 @@ def register_kernel(
     backend: str,
     supports: Callable[[dict[str, Any]], str | None] | None = None,
 ) -> None:
-    """Puts a Python function at the top of the table of "delta_rule" or "causal_conv".
+    """Puts a Python function at the top of the table of an op that `kernels` lists.
 
     Both functions get the validated arguments in a dict, under the names of `deltakern.torch`.
     `supports` returns None to accept the call, or the reason not to. `run` fills `out` and
-    `final_state`, where they are not None. If it raises LaunchError, which promises that it wrote
-    no state, it is disabled and the next kernel runs. Any other exception goes to the caller.
+    `final_state`, where they are not None, or a summary's `transition` and `offset`. If it raises
+    LaunchError, which promises that it wrote no state, it is disabled and the next kernel runs.
+    Any other exception goes to the caller.
     """
     if not callable(run):
         raise TypeError(f"run: expected a function, got {run!r}")

@@ -7,13 +7,13 @@ import torch
 
 import deltakern
 from deltakern.cli import devices, main, ours
-from deltakern.cli.accuracy import Reference
+from deltakern.cli.accuracy import Reference, SummaryReference
 from deltakern.cli.bench import results, rows, session
 from deltakern.cli.bench.peers import PEERS, Peer
 from deltakern.cli.bench.results import Machine
 from deltakern.cli.bench.rows import Row
 from deltakern.cli.bench.runner import Contender, Method, run_row
-from deltakern.cli.cases import ConvCase, DeltaRuleCase
+from deltakern.cli.cases import ConvCase, DeltaRuleCase, SummaryCase
 from deltakern.cli.contender import Call, DeclinedError
 from deltakern.cli.inputs import make_inputs, with_own_state
 from deltakern.torch import causal_conv1d
@@ -78,6 +78,19 @@ def test_check_judges_a_registered_kernel(capsys, spoil, status, expected):
     out = capsys.readouterr().out
     assert expected in out
     assert ("FAILED" in out) == bool(status)
+
+
+@pytest.mark.parametrize("name", ["output", "state"])
+def test_a_summary_is_judged_on_each_sequence(name):
+    case = SummaryCase("gdn", (70, 0, 7), 1, 2, "float32", 16, 24, packed=True)
+    inputs = make_inputs(case, "cpu")
+    reference, call = SummaryReference(case, inputs), ours.bind(case, inputs)
+    result = call.read(call.run())
+    assert reference.error(result) < 1e-5
+    result[name][0] *= 1.01
+    assert reference.error(result) == pytest.approx(0.01, rel=0.01)
+    result[name][2, 0, 0, 0] = torch.nan
+    assert reference.error(result) == torch.inf
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

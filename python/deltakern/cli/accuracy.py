@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from deltakern.cli import ours
-from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase
+from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, SummaryCase
 from deltakern.cli.inputs import Tensors
 
 LIMITS = {"float32": 1e-5, "bfloat16": 5e-3, "float16": 1e-3}
@@ -47,6 +47,32 @@ class Reference:
                 expected = expected[..., -got.shape[-1] :]  # Some libraries keep a column fewer.
             errors.append(float((got - expected).norm() / expected.norm()))
         return max(errors)
+
+
+class SummaryReference:
+    """The right transition ("output") and offset ("state") for one set of inputs."""
+
+    def __init__(self, case: SummaryCase, inputs: Tensors) -> None:
+        """Runs the reference."""
+        wide = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
+        self._expected = ours.run_reference(case, wide)
+        self._identity_norm = math.sqrt(case.value_heads * case.key_size)
+
+    def error(self, result: Tensors) -> float:
+        """The largest relative error of any sequence's transition or offset.
+
+        A transition that has decayed below float32's rounding of the identity may underflow, so
+        its error is relative to the identity.
+        """
+        errors = []
+        for name, found in _widened(result).items():
+            for got, expected in zip(found, self._expected[name], strict=True):
+                norm = float(expected.norm())
+                if name == "output" and norm < 2**-24 * self._identity_norm:
+                    norm = self._identity_norm
+                # The offset of an empty sequence is zero, and must be met exactly.
+                errors.append(float((got - expected).norm()) / max(norm, math.ulp(0)))
+        return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 
 def _widened(tensors: Tensors) -> Tensors:

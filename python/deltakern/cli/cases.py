@@ -78,6 +78,13 @@ class DeltaRuleCase:
 
 
 @dataclass(frozen=True)
+class SummaryCase(DeltaRuleCase):
+    """The segment summary of such a call. It does not resume."""
+
+    op: ClassVar[str] = "delta_rule_summary"
+
+
+@dataclass(frozen=True)
 class ConvCase:
     """One causal convolution with silu and no bias, as the delta-rule models have it."""
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from deltakern import Kernel
 from deltakern.cli import devices, ours
-from deltakern.cli.accuracy import LIMITS, Reference
-from deltakern.cli.cases import ELEMENT_BYTES, Case, ConvCase, DeltaRuleCase, Rule
+from deltakern.cli.accuracy import LIMITS, Reference, SummaryReference
+from deltakern.cli.cases import ELEMENT_BYTES, Case, ConvCase, DeltaRuleCase, Rule, SummaryCase
 from deltakern.cli.contender import DeclinedError
 from deltakern.cli.errors import one_line
 from deltakern.cli.inputs import Tensors, make_inputs, with_own_state
@@ -40,6 +40,9 @@ def all_cases() -> Iterator[tuple[Case, str]]:
             yield DeltaRuleCase(rule, (70, 0, 7), *shape, True, packed=True, resumes=True), "mild"
             yield DeltaRuleCase(rule, (1, 1), *shape, normalize=True, resumes=True), "mild"
         yield DeltaRuleCase(rule, (130, 130), 1, 1, dtype), "strong"
+        for sizes in ((128, 128), (40, 23)):
+            yield SummaryCase(rule, (70, 0, 7), 1, 2, dtype, *sizes, True, packed=True), "mild"
+        yield SummaryCase(rule, (130,), 1, 1, dtype), "strong"
     # Long enough to be split across a GPU, with nothing forgotten on the way.
     for rule in _RULES:
         yield DeltaRuleCase(rule, (2100,), 1, 1, "bfloat16"), "zero"
@@ -60,7 +63,11 @@ def run(options: argparse.Namespace) -> int:
         if not takers:
             continue
         inputs = make_inputs(case, "cpu", decay or "mild")
-        reference = Reference(case, inputs)
+        reference = (
+            SummaryReference(case, inputs)
+            if isinstance(case, SummaryCase)
+            else Reference(case, inputs)
+        )
         title = f"{case}, {decay} decay" if decay else str(case)
         for kernel in takers:
             if outcome := _try(kernel, case, title, inputs, reference):
@@ -74,7 +81,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _try(
-    kernel: Kernel, case: Case, title: str, inputs: Tensors, reference: Reference
+    kernel: Kernel, case: Case, title: str, inputs: Tensors, reference: Reference | SummaryReference
 ) -> _Outcome | None:
     limit = LIMITS[case.dtype]
     try:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 import deltakern
-from deltakern.cli.cases import Case, ConvCase
+from deltakern.cli.cases import Case, ConvCase, SummaryCase
 from deltakern.cli.contender import Call, DeclinedError, output_and_state
 from deltakern.cli.errors import UsageError
 from deltakern.cli.inputs import Tensors
-from deltakern.torch import causal_conv1d, delta_rule
+from deltakern.torch import causal_conv1d, delta_rule, delta_rule_summary
 
 REFERENCE = "reference"
 
@@ -67,5 +67,8 @@ def _partial(case: Case, inputs: Tensors, kernel: str | None) -> "partial[Any]":
     if isinstance(case, ConvCase):
         arguments["final_state"] = False if state is None else state
         return partial(causal_conv1d, **arguments, activation="silu")
+    if isinstance(case, SummaryCase):
+        del arguments["q"]
+        return partial(delta_rule_summary, **arguments, normalize_qk=case.normalize)
     arguments["final_state"] = True if state is None else state
     return partial(delta_rule, **arguments, normalize_qk=case.normalize)

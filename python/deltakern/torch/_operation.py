@@ -1,7 +1,7 @@
 """Takes an op's arguments to the extension: straight there, or through torch's dispatcher.
 
 Arguments travel as three tuples, in the order that bindings/python/ops.cpp reads them: inputs
-(tensors, ending with the initial state), options, and outputs (out, final_state, error_flag).
+(tensors, ending with any initial state), options, and outputs (two results, then error_flag).
 """
 
 from collections.abc import Callable
@@ -22,7 +22,6 @@ Tensors = tuple[Tensor | None, ...]
 Options = tuple[object, ...]
 Runner = Callable[[Tensors, Options, Tensors, str | None], None]
 
-_OUTPUTS = ("out", "final_state", "error_flag")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _are_plain = _native.PlainTensors(*_PLAIN_TYPES, torch.strided).holds_for
 
@@ -53,13 +52,15 @@ class Operation:
         native: Callable[[_native.Framework, tuple[object, ...]], None],
         inputs: str,
         options: str,
+        results: tuple[str, str] = ("out", "final_state"),
     ) -> None:
         """`inputs` lists names, and `options` is a part of a torch.library schema."""
         self.name = name
         self._native = native
         self._inputs = tuple(inputs.split())
+        self._outputs = (*results, "error_flag")
         tensors = ", ".join(f"Tensor? {name}" for name in self._inputs)
-        outputs = "Tensor(a!)? out, Tensor(b!)? final_state, Tensor(c!)? error_flag"
+        outputs = "Tensor(a!)? {}, Tensor(b!)? {}, Tensor(c!)? {}".format(*self._outputs)
         op = f"deltakern::{name}"
         torch.library.define(
             op, f"({tensors}, {options}, {outputs}, str? kernel, bool in_place) -> ()"
@@ -76,7 +77,7 @@ class Operation:
             and _are_plain(inputs + outputs, is_grad_enabled())
         ):
             return self._run_directly
-        for name, tensor in zip(self._inputs + _OUTPUTS, inputs + outputs, strict=True):
+        for name, tensor in zip(self._inputs + self._outputs, inputs + outputs, strict=True):
             if tensor is not None:
                 self._check(name, tensor)
         return self._run_with_care
@@ -92,7 +93,7 @@ class Operation:
             return
         if forward_ad.unpack_dual(tensor).tangent is not None:
             refuse_gradient(self.name)
-        if name not in _OUTPUTS:
+        if name not in self._outputs:
             return
         if tensor.is_neg():
             raise ValueError(f"{prefix} plain memory to write, got a lazily negated view")
