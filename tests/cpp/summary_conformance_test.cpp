@@ -25,13 +25,14 @@ Tensor identities(const Integers& shape) {
   return tensor;
 }
 
-// A transition's error is relative to its own norm, like any other. Only where it has decayed below
-// float32's rounding of the identity is the identity's norm used: it may then underflow, and what
-// it carries over is less than the rounding of the state that it is applied to.
-double transition_limit(const Tensor& expected, double limit) {
+// A transition's error is relative to its own norm, unless it has decayed below the rounding of the
+// identity, where it may underflow. The norm of that rounding then stands in. It is float32's, or
+// float16's for such inputs: tensor cores then read the state in float16, which has little range.
+double transition_limit(const Tensor& expected, dk_dtype dtype) {
+  const double rounding = dtype == DK_FLOAT16 ? 0x1p-11 : 0x1p-24;
+  const double least = rounding * norm_of(identities(expected.shape));
   const double norm = norm_of(expected);
-  const double identity = norm_of(identities(expected.shape));
-  return norm < 0x1p-24 * identity && norm > 0 ? limit * identity / norm : limit;
+  return error_limit(dtype) * (norm > 0 && norm < least ? least / norm : 1);
 }
 
 class SummaryConformance : public KernelTest {
@@ -43,7 +44,7 @@ class SummaryConformance : public KernelTest {
       SCOPED_TRACE("sequence " + std::to_string(n));
       const Tensor transition = expected.output.slice(0, n, n + 1);
       expect_close(call, "transition", actual.output.slice(0, n, n + 1), transition,
-                   transition_limit(transition, limit));
+                   transition_limit(transition, call.dtype));
       expect_close(call, "offset", actual.final_state.slice(0, n, n + 1),
                    expected.final_state.slice(0, n, n + 1), limit);
     }

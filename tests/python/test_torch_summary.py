@@ -26,11 +26,14 @@ def expected_summary(k, v, **others):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_each_rule_matches_the_recurrence(device, kind, dtype):
     inputs = summary_inputs(device, kind, dtype, tokens=70, sizes=(1, 2, 128, 64))
-    for found, expected in zip(
-        delta_rule_summary(**inputs), expected_summary(**inputs), strict=True
-    ):
-        assert found.dtype == torch.float32
-        assert_close(found, expected, dtype)
+    transition, offset = delta_rule_summary(**inputs)
+    expected_transition, expected_offset = expected_summary(**inputs)
+    assert transition.dtype == offset.dtype == torch.float32
+    assert_close(offset, expected_offset, dtype)
+    # Where the transition has decayed below the identity's rounding, that stands in for its norm.
+    rounding = 2**-11 if dtype == torch.float16 else 2**-24
+    norm = max(expected_transition.norm(), rounding * (2 * 2 * 128) ** 0.5)
+    assert (oracles.wide(transition) - expected_transition).norm() / norm <= oracles.LIMITS[dtype]
 
 
 @pytest.mark.parametrize("layout", ["kv", "vk"])

@@ -56,22 +56,24 @@ class SummaryReference:
         """Runs the reference."""
         wide = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
         self._expected = ours.run_reference(case, wide)
-        self._identity_norm = math.sqrt(case.value_heads * case.key_size)
+        rounding = 2**-11 if case.dtype == "float16" else 2**-24
+        # The offset of an empty sequence is zero, and must be met exactly.
+        self._least_norms = {
+            "output": rounding * math.sqrt(case.value_heads * case.key_size),
+            "state": math.ulp(0),
+        }
 
     def error(self, result: Tensors) -> float:
         """The largest relative error of any sequence's transition or offset.
 
-        A transition that has decayed below float32's rounding of the identity may underflow, so
-        its error is relative to the identity.
+        A transition that has decayed below the rounding of the identity may underflow, so its
+        error is relative to that rounding.
         """
         errors = []
         for name, found in _widened(result).items():
             for got, expected in zip(found, self._expected[name], strict=True):
-                norm = float(expected.norm())
-                if name == "output" and norm < 2**-24 * self._identity_norm:
-                    norm = self._identity_norm
-                # The offset of an empty sequence is zero, and must be met exactly.
-                errors.append(float((got - expected).norm()) / max(norm, math.ulp(0)))
+                norm = max(float(expected.norm()), self._least_norms[name])
+                errors.append(float((got - expected).norm()) / norm)
         return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 
