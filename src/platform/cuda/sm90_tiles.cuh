@@ -9,8 +9,8 @@
 namespace dk::cuda {
 
 // WarpMma for four consecutive warps that multiply by the same tile. Products run in the
-// background: begin() with their register operands, start them, commit(), and wait() with their
-// results.
+// background: begin() with their register operands, start them, commit() them as a group, and
+// wait<n>() for all but the last n groups, naming their results.
 struct WarpgroupMma {
   template <bool kAccumulate, int kDepth, class Tile>
   static __device__ __forceinline__ void times_transposed(Accumulator<Tile::kRows>& d,
@@ -49,9 +49,9 @@ struct WarpgroupMma {
 
   static __device__ __forceinline__ void commit() { wgmma_commit(); }
 
-  template <class... Tiles>
+  template <int kPending, class... Tiles>
   static __device__ __forceinline__ void wait(Tiles&... results) {
-    wgmma_wait();
+    wgmma_wait<kPending>();
     (pin_all(results), ...);
   }
 

@@ -86,6 +86,12 @@ struct Accumulator {
   static_assert(kColumns % 16 == 0);
   float x[kColumns / 8][4];
 
+  // The left (0) or right (1) half of the columns.
+  template <int kHalf>
+  __device__ __forceinline__ auto& half() {
+    return *reinterpret_cast<Accumulator<kColumns / 2>*>(x[kHalf * kColumns / 16]);
+  }
+
   // Sets each x[j][i] to `function(j, i)`.
   template <class Function>
   static __device__ __forceinline__ Accumulator generate(Function function) {
@@ -259,7 +265,7 @@ struct WarpMma {
   template <class... Tiles>
   static __device__ __forceinline__ void begin(Tiles&... /*operands*/) {}
   static __device__ __forceinline__ void commit() {}
-  template <class... Tiles>
+  template <int kPending, class... Tiles>
   static __device__ __forceinline__ void wait(Tiles&... /*results*/) {}
 };
 

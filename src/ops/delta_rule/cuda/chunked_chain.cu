@@ -111,7 +111,7 @@ class Chain {
 };
 
 template <int kKeys>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, 2)
     chain_kernel(const __grid_constant__ Problem p, const __grid_constant__ Schedule schedule) {
   cuda::wait_for_previous_grid();
   Chain<kKeys> chain(p, schedule);

@@ -11,10 +11,10 @@ using Variants = std::span<const Variant>;
 
 // Times are from an H100, with K = 128.
 Variants portable_variants(const Problem& p) {
-  static constexpr Variant kHead[] = {{launch_portable<BFloat16, Gates::kPerHead>, 64, 30, 25}};
+  static constexpr Variant kHead[] = {{launch_portable<BFloat16, Gates::kPerHead>, 64, 38, 34}};
   static constexpr Variant kChannel[] = {
-      {launch_portable<BFloat16, Gates::kPerChannel>, 64, 50, 45}};
-  static constexpr Variant kHalf[] = {{launch_portable<Float16, Gates::kPerChannel>, 64, 55, 50}};
+      {launch_portable<BFloat16, Gates::kPerChannel>, 64, 73, 70}};
+  static constexpr Variant kHalf[] = {{launch_portable<Float16, Gates::kPerChannel>, 64, 80, 76}};
   if (p.q.dtype == DK_FLOAT16) return kHalf;
   return needs_channel_gates(p) ? kChannel : kHead;
 }
@@ -38,10 +38,10 @@ void run(const Problem& p, const Context& context) {
 
 #ifdef DK_WITH_SM90
 Variants hopper_variants(const Problem& p) {
-  static constexpr Variant kHead[] = {{launch_hopper<Gates::kPerHead, 64>, 64, 17, 15},
-                                      {launch_hopper<Gates::kPerHead, 128>, 128, 23, 19}};
-  static constexpr Variant kChannel[] = {{launch_hopper<Gates::kPerChannel, 64>, 64, 40, 38},
-                                         {launch_hopper<Gates::kPerChannel, 128>, 128, 52, 48}};
+  static constexpr Variant kHead[] = {{launch_hopper<Gates::kPerHead, 64>, 64, 23, 20},
+                                      {launch_hopper<Gates::kPerHead, 128>, 128, 34, 27}};
+  static constexpr Variant kChannel[] = {{launch_hopper<Gates::kPerChannel, 64>, 64, 57, 42},
+                                         {launch_hopper<Gates::kPerChannel, 128>, 128, 80, 68}};
   return needs_channel_gates(p) ? kChannel : kHead;
 }
 

@@ -16,9 +16,9 @@ constexpr int64_t kFewestPieces = 3;  // Two would run one after the other.
 constexpr int64_t kMostOrderingAnchors = 16;
 
 // Nanoseconds on an H100.
-constexpr float kBlockStartTime = 5000;
-constexpr float kChainStartTime = 3000;
-constexpr float kChainStepTime = 1500;  // At K = 128.
+constexpr float kBlockStartTime = 7000;
+constexpr float kChainStartTime = 2000;
+constexpr float kChainStepTime = 2000;  // At K = 128.
 
 struct Choice {
   const Variant* variant = nullptr;
@@ -32,33 +32,36 @@ class Planner {
         variants_(variants),
         multiprocessors_(cuda::device_info(context.device.index).multiprocessors) {}
 
-  // The best way to scan `pieces` pieces of equal length, and to compute M for `transitions`.
-  [[nodiscard]] Choice pass(int64_t pieces, int64_t transitions, int64_t length) const {
-    Choice best;
-    for (const Variant& variant : variants_) {
-      const auto slices = [&](int64_t columns) {
-        return ceil_div<int64_t>(columns, variant.columns);
-      };
-      const int64_t blocks =
-          p_.value_heads * (pieces * slices(p_.value_dim) + transitions * slices(p_.key_dim));
-      const auto waves = static_cast<float>(ceil_div(blocks, multiprocessors_));
-      const float rate = transitions > 0 && waves > 1 ? variant.summary_time : variant.scan_time;
-      const float time = waves * (kBlockStartTime + rate * static_cast<float>(length));
-      if (best.variant == nullptr || time < best.time) best = {&variant, time};
-    }
-    return best;
+  // The best way to scan `pieces` pieces of this length.
+  [[nodiscard]] Choice scan(int64_t pieces, int64_t length) const {
+    return fastest([&](const Variant& variant) {
+      return time(pieces * slices(p_.value_dim, variant.columns), variant.scan_time, length);
+    });
+  }
+
+  // The best way to scan the first of `count` pieces of each sequence, and summarise the middle.
+  [[nodiscard]] Choice summarise(int64_t sequences, int64_t count, int64_t length) const {
+    return fastest([&](const Variant& variant) {
+      const int64_t each =
+          slices(p_.value_dim, variant.columns) + slices(p_.key_dim, variant.columns);
+      const int64_t blocks = slices(p_.value_dim, kNarrowestSlice) + (count - 2) * each;
+      return std::max(time(sequences * blocks, variant.summary_time, length),
+                      time(1, variants_.front().scan_time, length));
+    });
   }
 
   // Changes `plan` if splitting `sequences` sequences of this length beats scanning them whole.
   void try_splits(int64_t sequences, int64_t length, int64_t fewest, Plan& plan) const {
     const int64_t fill = 2 * multiprocessors_ / (sequences * p_.value_heads) + 1;
     const auto size = static_cast<float>(p_.key_dim) / 128;
-    float best = pass(sequences, 0, length).time;
+    const auto chain_waves =
+        static_cast<float>(ceil_div(p_.value_heads * p_.value_dim / 8, multiprocessors_));
+    float best = scan(sequences, length).time;
     for (int64_t m = fewest; m <= std::min({kMostPieces, length / kShortestPiece, fill}); ++m) {
-      const Choice first = pass(sequences * (m - 1), sequences * (m - 2), length / m);
-      const Choice last = pass(sequences * (m - 1), 0, length / m);
-      const float chain =
-          kChainStartTime + kChainStepTime * size * size * static_cast<float>(m - 2);
+      const Choice first = summarise(sequences, m, length / m);
+      const Choice last = scan(sequences * (m - 1), length / m);
+      const auto steps = static_cast<float>(sequences * (m - 2));
+      const float chain = chain_waves * (kChainStartTime + kChainStepTime * size * size * steps);
       if (first.time + chain + last.time >= best) continue;
       best = first.time + chain + last.time;
       plan.schedule.span = length / m;
@@ -68,11 +71,34 @@ class Planner {
     }
   }
 
+  // How many tokens each SM scans if all of them share the work evenly.
+  [[nodiscard]] int64_t share(int64_t tokens, const Variant& variant) const {
+    return tokens * p_.value_heads * slices(p_.value_dim, variant.columns) / multiprocessors_;
+  }
+
   [[nodiscard]] bool has_several_waves() const {
     return p_.sequences.count * p_.value_heads > multiprocessors_;
   }
 
  private:
+  static int64_t slices(int64_t columns, int width) { return ceil_div<int64_t>(columns, width); }
+
+  [[nodiscard]] float time(int64_t blocks_per_head, float token_time, int64_t length) const {
+    const auto waves =
+        static_cast<float>(ceil_div(blocks_per_head * p_.value_heads, multiprocessors_));
+    return waves * (kBlockStartTime + token_time * static_cast<float>(length));
+  }
+
+  template <class TimeOf>
+  [[nodiscard]] Choice fastest(TimeOf time_of) const {
+    Choice best;
+    for (const Variant& variant : variants_) {
+      const float time = time_of(variant);
+      if (best.variant == nullptr || time < best.time) best = {&variant, time};
+    }
+    return best;
+  }
+
   const Problem& p_;
   std::span<const Variant> variants_;
   int64_t multiprocessors_;
@@ -92,7 +118,7 @@ Plan make_plan(const Problem& p, const Context& context, std::span<const Variant
   const Planner planner(p, context, variants);
 
   Plan plan;
-  plan.scan = planner.pass(sequences.count, 0, mean).variant;
+  plan.scan = planner.scan(sequences.count, mean).variant;
   if (!context.invariant && !uneven) planner.try_splits(sequences.count, mean, kFewestPieces, plan);
   // Any one sequence might hold nearly all the tokens.
   if (!context.invariant && uneven) planner.try_splits(1, total, 2 * kFewestPieces, plan);
@@ -101,8 +127,13 @@ Plan make_plan(const Problem& p, const Context& context, std::span<const Variant
   if (uneven && !schedule.splits() && planner.has_several_waves()) {
     // Anchors then serve only to start long sequences first.
     schedule.span = std::max({4 * mean, total / kMostOrderingAnchors, kShortestPiece});
+    if (plan.scan->columns > kNarrowestSlice)
+      schedule.hurry_from = planner.share(total, *plan.scan);
   }
-  if (schedule.span <= total) schedule.anchors = ceil_div(total, schedule.span);
+  if (schedule.span <= total) {
+    const bool starts_on_anchor = !sequences.cu_seqlens && sequences.count == 1;
+    schedule.anchors = starts_on_anchor ? total / schedule.span : ceil_div(total, schedule.span);
+  }
   if (schedule.splits()) {
     plan.workspace_bytes =
         sizeof(float) * schedule.anchors * p.value_heads * (p.value_dim + p.key_dim) * p.key_dim;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <deque>
 #include <utility>
 #include <vector>
 
@@ -115,7 +116,7 @@ struct PendingProduct {
 
 struct ProductQueue {
   std::vector<PendingProduct> open;
-  std::vector<PendingProduct> committed;
+  std::deque<std::vector<PendingProduct>> committed;
 };
 
 template <bool kTransposeB, int kEighths>
@@ -131,14 +132,15 @@ void wgmma(float (&d)[kEighths][4], const uint32_t (&a)[4], uint64_t b, bool acc
 
 inline void wgmma_commit() {
   auto& queue = emulator::thread_slot<ProductQueue>();
-  queue.committed.insert(queue.committed.end(), queue.open.begin(), queue.open.end());
-  queue.open.clear();
+  queue.committed.emplace_back().swap(queue.open);
 }
 
-inline void wgmma_wait() {
-  auto& products = emulator::thread_slot<ProductQueue>().committed;
-  for (const PendingProduct& product : products) product.run();
-  products.clear();
+template <int kPending>
+void wgmma_wait() {
+  auto& groups = emulator::thread_slot<ProductQueue>().committed;
+  for (; groups.size() > kPending; groups.pop_front()) {
+    for (const PendingProduct& product : groups.front()) product.run();
+  }
 }
 
 }  // namespace dk::cuda

@@ -12,8 +12,8 @@ namespace dk::delta_rule::chunked {
 struct Pass {
   Schedule schedule;
   bool summarises = false;  // Launch 1 of a split.
-  int value_slices = 0;
-  int slices = 0;  // With those of M, if it summarises.
+  int anchor_slices = 0;    // Blocks for each anchor and head; the summaries' M needs its own.
+  int slices = 0;           // Blocks for each sequence and head.
   int stages = 0;
   int32_t* error_flag = nullptr;
 };
@@ -69,21 +69,48 @@ __device__ __forceinline__ Rows rows_of(const View<4>& tensor, const Job& job, i
       static_cast<int>(tensor.stride[1]) * size, tensor.dtype};
 }
 
+struct GridPlace {
+  unsigned slot;
+  int head;
+  int slice;
+};
+
 // Blocks that read the same q and k are neighbours in the grid, so that they meet in L2.
-__device__ __forceinline__ Job find_job(const Problem& p, const Pass& pass, int slice_columns) {
+__device__ __forceinline__ GridPlace find_place(const Problem& p, const Pass& pass) {
   const auto heads = static_cast<unsigned>(p.value_heads);
-  const auto slice = static_cast<int>(blockIdx.x % pass.slices);
-  const unsigned slot = blockIdx.x / pass.slices / heads;
+  const auto anchors = static_cast<unsigned>(pass.schedule.anchors);
+  const unsigned anchor_blocks = anchors * heads * pass.anchor_slices;
+  const bool anchored = blockIdx.x < anchor_blocks;
+  const unsigned block = anchored ? blockIdx.x : blockIdx.x - anchor_blocks;
+  const unsigned slices = anchored ? pass.anchor_slices : pass.slices;
+  const unsigned index = block / slices / heads;
+  // Of a split sequence, the piece that has nothing to do in this launch comes last.
+  const unsigned anchor = pass.summarises ? index : anchors - 1 - index;
+  return {anchored ? anchor : anchors + index, static_cast<int>(block / slices % heads),
+          static_cast<int>(block % slices)};
+}
+
+__device__ __forceinline__ Job find_job(const Problem& p, const Pass& pass, int block_columns) {
+  const auto [slot, head, slice] = find_place(p, pass);
   const Piece piece = pass.schedule.piece(p.sequences, slot);
   const Sequence& sequence = piece.sequence;
   cuda::report_faults(sequence, pass.error_flag);
-
-  Job job = {};
-  job.transition = slice >= pass.value_slices;
   const bool first = piece.index == 0;
   const bool last = piece.index == piece.count - 1;
-  const bool in_this_pass = pass.summarises ? !last && !(first && job.transition) : last || !first;
-  if (piece.count == 0 || !in_this_pass) return job;
+
+  // The scans that all others would wait for get the narrowest slices, which run fastest.
+  const bool hurries = slot < pass.schedule.anchors && first &&
+                       (pass.summarises || sequence.length >= pass.schedule.hurry_from);
+  const int width = hurries ? kNarrowestSlice : block_columns;
+  const int value_slices = ceil_div(static_cast<int>(p.value_dim), width);
+  Job job = {};
+  job.transition = slice >= value_slices;
+  job.column = (job.transition ? slice - value_slices : slice) * width;
+  job.columns =
+      lesser(width, static_cast<int>(job.transition ? p.key_dim : p.value_dim) - job.column);
+  const bool in_this_pass =
+      pass.summarises ? !last && !(first && job.transition) : (last || !first) && !job.transition;
+  if (piece.count == 0 || job.columns <= 0 || !in_this_pass) return job;
 
   job.kind = sequence.padding ? Job::kZeroOutput : Job::kScan;
   const auto length = static_cast<unsigned>(sequence.length);
@@ -92,11 +119,8 @@ __device__ __forceinline__ Job find_job(const Problem& p, const Pass& pass, int 
   job.batch = static_cast<int>(sequence.batch);
   job.begin = static_cast<int>(sequence.begin + skipped);
   job.length = static_cast<int>(lesser(step, sequence.length - skipped));
-  job.head = static_cast<int>(blockIdx.x / pass.slices % heads);
-  job.key_head = p.key_head(job.head);
-  job.column = (job.transition ? slice - pass.value_slices : slice) * slice_columns;
-  const auto all_columns = static_cast<int>(job.transition ? p.key_dim : p.value_dim);
-  job.columns = lesser(slice_columns, all_columns - job.column);
+  job.head = head;
+  job.key_head = p.key_head(head);
   job.emits = p.o && (first || !pass.summarises);
 
   job.q = rows_of(p.q, job, job.key_head, 0);

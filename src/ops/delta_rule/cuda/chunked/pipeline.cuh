@@ -40,20 +40,20 @@ __device__ __forceinline__ void store_rows(const Job& job, Chunk chunk, Stage<S>
                       });
 }
 
-template <class S, class Platform>
+template <bool kQueries, class S, class Platform>
 __device__ __forceinline__ void prepare_chunks(const Problem& p,
                                                const typename Platform::Maps& maps, Stage<S>& stage,
                                                Control<S>& control, int slot, int stages) {
-  using Preparer =
-      std::conditional_t<S::kPerChannel, ChannelPreparer<S, typename Platform::GateSource>,
-                         HeadPreparer<S>>;
+  using Preparer = std::conditional_t<S::kPerChannel,
+                                      ChannelPreparer<S, typename Platform::GateSource, kQueries>,
+                                      HeadPreparer<S, kQueries>>;
   const Job& job = control.job;
   const int length = cuda::uniform(job.length);
-  const bool emits = cuda::uniform(int{job.emits}) != 0;
+  const bool emits = kQueries && cuda::uniform(int{job.emits}) != 0;
   const auto chunk_at = [&](int token) { return Chunk{token, lesser(S::kTokens, length - token)}; };
   const int round = stages * S::kTokens;
   const DecayActivation activate(p, job.head);
-  const Platform platform(p, maps, stage, control, slot);
+  const Platform platform(p, maps, stage, control, slot, kQueries);
   uint32_t parity = 0;
   for (int token = slot * S::kTokens;; token += round, parity ^= 1U) {
     const Chunk chunk = chunk_at(token);
@@ -84,12 +84,19 @@ __device__ __forceinline__ void prepare_chunks(const Problem& p,
   platform.finish_stores();
 }
 
+// A narrow job leaves some of the block's scanning warps without columns.
+template <class S>
+__device__ __forceinline__ int scan_warps(const Job& job) {
+  return job.columns > kNarrowestSlice ? S::kScanWarps : kNarrowestSlice / 16;
+}
+
 template <bool kEmits, class S, class Mma>
 __device__ __forceinline__ void scan_chunks(Scanner<S, Mma>& scanner, Stage<S>* ring,
                                             Control<S>& control, int stages) {
   int slot = 0;
   uint32_t parity = 0;
   bool prepared = false;
+  const bool arrives = cuda::lane_index() * scan_warps<S>(control.job) < S::kScanWarps;
 #pragma unroll 1
   for (int left = cuda::uniform(control.job.length); left > 0; left -= S::kTokens) {
     if (!prepared) control.prepared[slot].wait(parity);
@@ -98,7 +105,7 @@ __device__ __forceinline__ void scan_chunks(Scanner<S, Mma>& scanner, Stage<S>* 
     scanner.template step<kEmits>(ring[slot], control.factors[slot],
                                   [&] { prepared = control.prepared[next].has_ended(parity); });
     __syncwarp();
-    if (cuda::lane_index() == 0) control.scanned[slot].arrive();
+    if (arrives) control.scanned[slot].arrive();
     slot = next;
   }
 }
@@ -116,7 +123,7 @@ __device__ __forceinline__ bool start_block(const Problem& p, const Pass& pass,
     control.scanned[slot].init(S::kScanWarps);
   }
   if (const int channel = S::kThreads - 1 - thread; channel < (S::kPerChannel ? S::kKeys : 1)) {
-    const unsigned head = blockIdx.x / pass.slices % static_cast<unsigned>(p.value_heads);
+    const int head = find_place(p, pass).head;
     const bool given = p.dt_bias && channel < p.key_dim;
     control.dt_bias[channel] =
         given ? p.dt_bias.load<float>(p.dt_bias.offset(head, channel)) : 0.0F;
@@ -146,9 +153,14 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   const int warp = cuda::warp_index();
   if (warp < S::kMaxStages) {
     Platform::become_preparer();
-    if (warp < pass.stages)
-      prepare_chunks<S, Platform>(p, maps, ring[warp], control, warp, pass.stages);
-  } else {
+    if (warp >= pass.stages) return;
+    if (Platform::kSkipsUnusedQueries && !control.job.emits) {
+      prepare_chunks<!Platform::kSkipsUnusedQueries, S, Platform>(p, maps, ring[warp], control,
+                                                                  warp, pass.stages);
+    } else {
+      prepare_chunks<true, S, Platform>(p, maps, ring[warp], control, warp, pass.stages);
+    }
+  } else if (warp < S::kMaxStages + cuda::uniform(scan_warps<S>(control.job))) {
     Platform::become_scanner();
     Scanner<S, typename Platform::Mma> scanner(p, control.job, warp - S::kMaxStages);
     if (control.job.emits) {
@@ -171,14 +183,19 @@ void launch_pass(const Problem& p, const Context& context, const Schedule& sched
 
   Pass pass{.schedule = schedule, .summarises = summarises, .error_flag = context.error_flag};
   pass.stages = lesser(S::kMaxStages, room / kStageBytes);
-  pass.value_slices = ceil_div(static_cast<int>(p.value_dim), S::kValues);
-  pass.slices =
-      pass.value_slices + (summarises ? ceil_div(static_cast<int>(p.key_dim), S::kValues) : 0);
-  const int64_t slots = schedule.anchors + (summarises ? 0 : p.sequences.count);
+  const auto slices = [](int64_t columns, int width) {
+    return ceil_div(static_cast<int>(columns), width);
+  };
+  pass.slices = slices(p.value_dim, S::kValues);
+  pass.anchor_slices = pass.slices + (summarises ? slices(p.key_dim, S::kValues) : 0);
+  if (summarises || schedule.hurry_from != kNever) {
+    pass.anchor_slices = greater(pass.anchor_slices, slices(p.value_dim, kNarrowestSlice));
+  }
+  const int64_t blocks = p.value_heads * (schedule.anchors * pass.anchor_slices +
+                                          (summarises ? 0 : p.sequences.count * pass.slices));
   cuda::launch<chunked_kernel<S, Platform>>(
-      context,
-      {slots * p.value_heads * pass.slices, S::kThreads, pass.stages * kStageBytes + kControlBytes},
-      p, pass, typename Platform::Maps(p));
+      context, {blocks, S::kThreads, pass.stages * kStageBytes + kControlBytes}, p, pass,
+      typename Platform::Maps(p));
 }
 
 }  // namespace dk::delta_rule::chunked

@@ -12,6 +12,8 @@ class Portable {
 
   using GateSource = StreamedGates<S>;
 
+  static constexpr bool kSkipsUnusedQueries = false;  // It would double the time to compile.
+
   struct Maps {
     explicit Maps(const Problem& /*p*/) {}
   };
@@ -20,7 +22,7 @@ class Portable {
   static __device__ __forceinline__ void become_scanner() {}
 
   __device__ __forceinline__ Portable(const Problem& p, const Maps& /*maps*/, Stage<S>& stage,
-                                      Control<S>& control, int /*slot*/)
+                                      Control<S>& control, int /*slot*/, bool /*queries*/)
       : p_(p), job_(control.job), stage_(stage) {}
 
   __device__ __forceinline__ void start_keys(Chunk chunk) const {

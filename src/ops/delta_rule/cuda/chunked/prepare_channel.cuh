@@ -12,7 +12,8 @@
 
 namespace dk::delta_rule::chunked {
 
-template <class S, class GateSource>
+// Without kQueries, only what the state needs is prepared, as if q were zero.
+template <class S, class GateSource, bool kQueries>
 class ChannelPreparer {
  public:
   // Starts reading the gates, which does not need the tiles to have arrived.
@@ -33,10 +34,12 @@ class ChannelPreparer {
     Block qk = {};
 #pragma unroll
     for (int channel = 0; channel < S::kKeys; channel += 16) {
-      const auto q = cuda::load_left(stage.q(), 0, channel, lane_);
       const auto k = cuda::load_right(stage.k(), 0, channel, lane_);
-      cuda::add_row_products(qk, q, k);
-      cuda::add_row_products(qq, q, cuda::load_right(stage.q(), 0, channel, lane_));
+      if constexpr (kQueries) {
+        const auto q = cuda::load_left(stage.q(), 0, channel, lane_);
+        cuda::add_row_products(qk, q, k);
+        cuda::add_row_products(qq, q, cuda::load_right(stage.q(), 0, channel, lane_));
+      }
       cuda::add_row_products(kk, cuda::load_left(stage.k(), 0, channel, lane_), k);
     }
     auto q_factor = static_cast<float>(p_.scale);
@@ -162,11 +165,11 @@ class ChannelPreparer {
   __device__ __forceinline__ void decay_channels(Stage<S>& stage, Factors<S>& factors,
                                                  PatchPlace at, const RowFactors& early,
                                                  Products& products) {
-    Patch q;
+    Patch q = {};
     Patch k;
     Patch e;
     Patch decay;
-    load_patch(stage.q(), at, q);
+    if constexpr (kQueries) load_patch(stage.q(), at, q);
     load_patch(stage.k(), at, k);
     take_decays(at, decay);
     for_patch([&](int r, int c) {
@@ -183,7 +186,7 @@ class ChannelPreparer {
     }
 
     // The block of 2 tokens lies within the lane.
-    const auto second = to_operand(q[1], e[1]);
+    const auto second = to_operand(kQueries ? q[1] : e[1], e[1]);
     float whole[4];
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
@@ -203,7 +206,8 @@ class ChannelPreparer {
       const Four lower = Four::pack(k[1]);
       const cuda::RightBlock<T> keys = {
           {upper.words[0], upper.words[1], lower.words[0], lower.words[1]}};
-      cuda::add_row_products(products.qk[level], to_operand(q[0], q[1]), keys);
+      if constexpr (kQueries)
+        cuda::add_row_products(products.qk[level], to_operand(q[0], q[1]), keys);
       cuda::add_row_products(products.ek[level], to_operand(e[0], e[1]), keys);
       const bool later_half = (lane_ & 4 << level) != 0;
 #pragma unroll
@@ -219,7 +223,7 @@ class ChannelPreparer {
       }
     }
 
-    store_patch(stage.q(), at, q);
+    if constexpr (kQueries) store_patch(stage.q(), at, q);
     store_patch(stage.k(), at, k);
     store_patch(stage.erase(), at, e);
     if (first_row() == 0) Quad::pack(whole).store(factors.decay + at.step + at.channel);
@@ -254,7 +258,8 @@ class ChannelPreparer {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       Quad::pack(l[r]).store(stage.system.at(first_row() + r, first_channel()));
-      Quad::pack(p[r]).store(stage.system.at(first_row() + r, kTokens + first_channel()));
+      (kQueries ? Quad::pack(p[r]) : Quad{})
+          .store(stage.system.at(first_row() + r, kTokens + first_channel()));
     }
   }
 

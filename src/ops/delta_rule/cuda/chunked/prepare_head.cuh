@@ -6,7 +6,8 @@
 
 namespace dk::delta_rule::chunked {
 
-template <class S>
+// Without kQueries, only what the state needs is prepared.
+template <class S, bool kQueries>
 class HeadPreparer {
  public:
   // Reads the gates, which does not need the tiles to have arrived.
@@ -31,7 +32,8 @@ class HeadPreparer {
   __device__ __forceinline__ void prepare_keys(Stage<S>& stage, Factors<S>& factors) const {
     const int lane = cuda::fresh_lane();
     auto q_factor = static_cast<float>(p_.scale);
-    if (p_.normalize_qk) q_factor *= inverse_norm(p_, row_squares(stage.q(), lane), chunk_);
+    if (kQueries && p_.normalize_qk)
+      q_factor *= inverse_norm(p_, row_squares(stage.q(), lane), chunk_);
 
     // k k^T and q k^T, in blocks on and below the diagonal.
     Blocks l = {};
@@ -43,11 +45,11 @@ class HeadPreparer {
       for (int i = 0; i < kBlocks; ++i) {
         keys[i] = cuda::load_right(stage.k(), 16 * i, channel, lane);
         const auto k = cuda::load_left(stage.k(), 16 * i, channel, lane);
-        const auto q = cuda::load_left(stage.q(), 16 * i, channel, lane);
+        const auto q = kQueries ? cuda::load_left(stage.q(), 16 * i, channel, lane) : k;
 #pragma unroll
         for (int j = 0; j <= i; ++j) {
           cuda::add_row_products(l[i][j], k, keys[j]);
-          cuda::add_row_products(p[i][j], q, keys[j]);
+          if constexpr (kQueries) cuda::add_row_products(p[i][j], q, keys[j]);
         }
       }
     }
@@ -129,7 +131,7 @@ class HeadPreparer {
   static __device__ __forceinline__ void solve(Stage<S>& stage, const Blocks& l, const Blocks& p,
                                                float weight) {
     if constexpr (kBlocks == 2) {
-      solve_blocks(stage, l, p, weight);
+      solve_blocks<kQueries>(stage, l, p, weight);
     } else {
       using Pair = cuda::Vector<float, 2>;
       const cuda::FragmentPlace place;

@@ -34,56 +34,61 @@ class Scanner {
     using Tokens = cuda::Accumulator<kTokens>;
     if constexpr (S::kNarrowRange) keep_in_range();
 
-    // Read the state with the erase keys and the queries.
+    // Read the state with the erase keys and the queries. Products for the outputs are committed
+    // on their own, to run while the warp works on what the state needs next.
     auto state = cuda::round_to<T>(state_);
-    cuda::Accumulator<kEmits ? 2 * kTokens : kTokens> reads;
     decay(factors);
+    cuda::Accumulator<2 * kTokens> reads;
+    Tokens& erased = reads.template half<0>();
+    Tokens& recalled = reads.template half<1>();
     Mma::begin(state);
-    if constexpr (kEmits) {
+    if constexpr (kEmits && kReadsAtOnce) {
       Mma::template times_transposed<false>(reads, state, stage.readers);
     } else {
-      Mma::template times_transposed<false>(reads, state, stage.erase());
+      Mma::template times_transposed<false>(erased, state, stage.erase());
     }
     Mma::commit();
+    if constexpr (kEmits && !kReadsAtOnce) {
+      Mma::template times_transposed<false>(recalled, state, stage.q());
+      Mma::commit();
+    }
     const auto v = cuda::load_transposed(stage.v, column_);
     const cuda::ColumnFactors<kTokens> erase(factors.erase);
-    Mma::wait(reads);
+    Mma::template wait<(kEmits && !kReadsAtOnce)>(erased);
 
     // R gives the values that the chunk writes, and what the queries read within the chunk.
     auto residual = cuda::round_to<T>(Tokens::generate([&](int j, int i) {
       const float value = S::kNarrowRange ? v.get(j, i) * scale_ : v.get(j, i);
-      return value - reads.x[j][i] * erase.get(j, i);
+      return value - erased.x[j][i] * erase.get(j, i);
     }));
     Tokens written;
     Tokens within;
     Mma::begin(residual);
     Mma::template times_transposed<false>(written, residual, stage.mix, Stage<S>::kInverse);
     Mma::template times_transposed<true>(written, residual, stage.mix, Stage<S>::kInverseRest);
+    Mma::commit();
     if constexpr (kEmits) {
       Mma::template times_transposed<false>(within, residual, stage.mix, Stage<S>::kOutputMix);
+      Mma::commit();
     }
-    Mma::commit();
-    const cuda::ColumnFactors<kTokens> output_factors(factors.output);
-    if constexpr (kEmits) {
-      Mma::wait(written, within);
-    } else {
-      Mma::wait(written);
-    }
+    Mma::template wait<kEmits>(written);
 
     // Write to the state, and store the outputs meanwhile.
     auto update = cuda::round_to<T>(written);
     Mma::begin(update);
     Mma::add_times(state_, update, stage.k());
     Mma::commit();
+    meanwhile();
     if constexpr (kEmits) {
+      const cuda::ColumnFactors<kTokens> output_factors(factors.output);
+      Mma::template wait<1>(recalled, within);
       Tokens output = Tokens::generate([&](int j, int i) {
-        return reads.x[kTokens / 8 + j][i] * output_factors.get(j, i) + within.x[j][i];
+        return recalled.x[j][i] * output_factors.get(j, i) + within.x[j][i];
       });
       if constexpr (S::kNarrowRange) output.scale(1.0F / scale_);
       Mma::store_transposed(stage.v, column_, cuda::round_to<T>(output));
     }
-    meanwhile();
-    Mma::wait(state_);
+    Mma::template wait<0>(state_);
   }
 
   __device__ __forceinline__ void finish(const Job& job) {
@@ -101,6 +106,9 @@ class Scanner {
  private:
   using T = typename S::Element;
   static constexpr int kTokens = S::kTokens;
+  // One product for both reads takes fewer instructions and registers, but delays R. That pays
+  // where preparing is the limit, or a second warpgroup fills the gap.
+  static constexpr bool kReadsAtOnce = S::kPerChannel || S::kScanWarps > 4;
 
   // This cannot hide behind the reads: there, ptxas either waits for them or copies the whole
   // state. The branch keeps it from being moved there.

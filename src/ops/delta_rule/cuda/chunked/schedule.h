@@ -25,6 +25,8 @@ inline constexpr int64_t kNever = INT64_MAX;
 // Pieces start on a chunk boundary of every kernel.
 inline constexpr int64_t kPieceAlignment = 32;
 
+inline constexpr int kNarrowestSlice = 64;  // One warpgroup's value columns.
+
 struct Piece {
   Sequence sequence;
   int64_t index = 0;
@@ -35,6 +37,7 @@ struct Schedule {
   int64_t span = kNever;
   int64_t anchors = 0;
   int64_t split_from = kNever;  // The shortest sequence that is split.
+  int64_t hurry_from = kNever;  // The shortest that is scanned whole in the narrowest slices.
   // [anchor, head, V + K, K]: the transposes of N and M. Chaining turns N into the state after the
   // piece.
   float* summaries = nullptr;
@@ -84,7 +87,7 @@ struct Plan {
   size_t workspace_bytes = 0;
 };
 
-// The fastest plan that these variants allow.
+// The fastest plan that these variants allow. The narrowest comes first.
 Plan make_plan(const Problem& p, const Context& context, std::span<const Variant> variants);
 
 // What all chunked kernels ask of a problem. It may lack v, which is then zero, and o.

@@ -13,6 +13,7 @@ class Hopper {
  public:
   using Mma = cuda::WarpgroupMma;
   using GateSource = StagedGates<S>;
+  static constexpr bool kSkipsUnusedQueries = true;
   static_assert(S::kMaxStages % 4 == 0, "each role is made of whole warpgroups");
 
   struct Maps {
@@ -32,16 +33,17 @@ class Hopper {
     cuda::TensorMap q, k, v, o, g, erase, write;
   };
 
-  // Four warpgroups start with 128 registers each, too few to scan.
+  // An even share of the registers is too few to scan.
   static __device__ __forceinline__ void become_preparer() {
-    if constexpr (S::kThreads == 512) cuda::shrink_registers<kPreparerRegisters>();
+    cuda::shrink_registers<kPreparerRegisters>();
   }
   static __device__ __forceinline__ void become_scanner() {
-    if constexpr (S::kThreads == 512) cuda::grow_registers<256 - kPreparerRegisters>();
+    constexpr int kShared = 65536 / S::kThreads / 8 * 8 * S::kThreads / cuda::kWarpSize;
+    cuda::grow_registers<(kShared - kPreparerRegisters * S::kMaxStages) / S::kScanWarps>();
   }
 
   __device__ __forceinline__ Hopper(const Problem& p, const Maps& maps, Stage<S>& stage,
-                                    Control<S>& control, int slot)
+                                    Control<S>& control, int slot, bool queries)
       : p_(p),
         maps_(maps),
         job_(control.job),
@@ -51,6 +53,8 @@ class Hopper {
         origin_{cuda::uniform(job_.batch), cuda::uniform(job_.begin), cuda::uniform(job_.head),
                 cuda::uniform(job_.column)},
         key_head_(cuda::uniform(job_.key_head)),
+        end_column_(origin_.channel + cuda::uniform(job_.columns)),
+        queries_(queries),
         has_values_(cuda::uniform(job_.v.dtype) != 0) {}
 
   __device__ __forceinline__ void start_keys(Chunk chunk) const {
@@ -63,7 +67,7 @@ class Hopper {
     } else if (cuda::elect_one()) {
       cuda::fence_async_proxy();
       cuda::for_boxes(stage_.v, origin(chunk), [&](void* panel, cuda::BoxOrigin at) {
-        cuda::store_box(maps_.o, at, panel);
+        if (at.channel < end_column_) cuda::store_box(maps_.o, at, panel);
       });
       cuda::commit_stores();
     }
@@ -103,7 +107,7 @@ class Hopper {
   }
 
  private:
-  static constexpr int kPreparerRegisters = S::kPerChannel ? 112 : 96;
+  static constexpr int kPreparerRegisters = S::kScanWarps == 4 ? 152 : (S::kPerChannel ? 112 : 96);
 
   // Rows past a sequence's end are the next one's, and may hold anything.
   struct ZeroFrom {
@@ -140,7 +144,7 @@ class Hopper {
     }
     at.head = key_head_;
     visit(stage_.k(), maps_.k, at);
-    visit(stage_.q(), maps_.q, at);
+    if (queries_) visit(stage_.q(), maps_.q, at);
   }
 
   template <class Visit>
@@ -174,6 +178,8 @@ class Hopper {
   cuda::Barrier& values_loaded_;
   cuda::BoxOrigin origin_;  // Of the job's first values.
   int key_head_;
+  int end_column_;
+  bool queries_;
   bool has_values_;
 };
 

@@ -66,7 +66,7 @@ __device__ __forceinline__ void solve_block(Stage<S>& stage, float weight) {
 
 // For 32 tokens, with the blocks of L and P on and below the diagonal in registers. The diagonal
 // blocks' inverses A and B give the rest on tensor cores: the block below is -B L[1][0] A.
-template <class S>
+template <bool kQueries, class S>
 __device__ __forceinline__ void solve_blocks(Stage<S>& stage, const Block (&l)[2][2],
                                              const Block (&p)[2][2], float weight) {
   static_assert(S::kTokens == 32);
@@ -110,7 +110,6 @@ __device__ __forceinline__ void solve_blocks(Stage<S>& stage, const Block (&l)[2
     });
   };
   const Block a_transposed = transposed(0);
-  const Block b_transposed = transposed(1);
   const Block b =
       Block::generate([&](int j, int i) { return j > i / 2 ? 0.0F : spare(1, j, i / 2)[i % 2]; });
 
@@ -119,11 +118,13 @@ __device__ __forceinline__ void solve_blocks(Stage<S>& stage, const Block (&l)[2
   Block output[2][2] = {};
   cuda::add_row_products(bridge, a_transposed,
                          Block::generate([&](int j, int i) { return -l[1][0].x[j][i]; }));
-  cuda::add_row_products(output[1][1], p[1][1], b_transposed);
-  cuda::add_row_products(output[0][0], p[0][0], a_transposed);
-  cuda::add_row_products(output[1][0], p[1][0], a_transposed);
+  if constexpr (kQueries) {
+    cuda::add_row_products(output[1][1], p[1][1], transposed(1));
+    cuda::add_row_products(output[0][0], p[0][0], a_transposed);
+    cuda::add_row_products(output[1][0], p[1][0], a_transposed);
+  }
   cuda::add_row_products(below, b, bridge);
-  cuda::add_row_products(output[1][0], output[1][1], bridge);
+  if constexpr (kQueries) cuda::add_row_products(output[1][0], output[1][1], bridge);
 
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
@@ -135,6 +136,7 @@ __device__ __forceinline__ void solve_blocks(Stage<S>& stage, const Block (&l)[2
       const float weighted[2] = {below.x[j][2 * h] * row_weight,
                                  below.x[j][2 * h + 1] * row_weight};
       store_mix<2>(stage, 16 + row, column, true, weighted);
+      if (!kQueries) continue;
       store_mix<2>(stage, row, column, false, output[0][0].x[j] + 2 * h);
       store_mix<2>(stage, 16 + row, column, false, output[1][0].x[j] + 2 * h);
       store_mix<2>(stage, 16 + row, 16 + column, false, output[1][1].x[j] + 2 * h);
