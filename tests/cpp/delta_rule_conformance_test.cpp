@@ -292,6 +292,30 @@ TEST_P(DeltaRuleConformance, LongSequenceWithFewHeads) {
   check_case(exact);
 }
 
+// Chunked kernels split these across SMs, with tiles that the head sizes do not fill.
+TEST_P(DeltaRuleConformance, LongSequencesOfOtherHeadSizes) {
+  if (kernel().backend != "cuda") GTEST_SKIP() << "only GPU kernels split sequences";
+  const int64_t tokens = small() ? 1200 : 4200;
+  const auto check_size = [&](const Rule& rule, int64_t keys, int64_t values, const Batch& batch) {
+    Case spec{rule, DK_BFLOAT16, keys, values, batch, 1, 1};
+    spec.decay = 1e-3;
+    check_case(spec);
+  };
+  check_size(kGdn, 88, 72, Batch::packed({5, tokens, 0, 40}));
+  if (small()) return;
+  check_size(kGdn, 96, 192, {.rows = 2, .tokens = tokens});
+  check_size(kKda, 256, 24, {.tokens = tokens});
+  check_size(kGdn2, 200, 136, {.tokens = tokens});
+}
+
+// There, the long sequence starts first and runs in narrower slices.
+TEST_P(DeltaRuleConformance, LongSequenceAmongManyHeads) {
+  if (small()) GTEST_SKIP() << "too large for an emulator or a sanitizer";
+  for (const Rule& rule : {kGdn, kGdn2}) {
+    check_case({rule, DK_BFLOAT16, 128, 128, Batch::packed({7, 1, 33, 0, 600, 20, 2, 9}), 4, 32});
+  }
+}
+
 // More sequence-heads than a GPU has multiprocessors, where kernels may change their plan.
 TEST_P(DeltaRuleConformance, LargeManyHeads) {
   if (small()) GTEST_SKIP() << "too large for an emulator or a sanitizer";

@@ -171,6 +171,20 @@ TEST_P(DeltaRuleNumerics, StateBeyondTheRangeOfFloat16) {
   });
 }
 
+// The values are near fp16's smallest normal number, and the scale keeps the outputs above it.
+TEST_P(DeltaRuleNumerics, SmallValuesKeepTheirPrecision) {
+  for_each_case([&](Case spec) {
+    spec.scale = 1000;
+    spec.batch.states = States::kFinal;
+    DeltaRuleCall call(spec);
+    Random random(5);
+    call.v.generate([&](int64_t) { return random.uniform(-1e-4, 1e-4); });
+    call.description += "; values below 1e-4";
+    const std::optional<Outcome> outcome = run(call);
+    if (outcome) expect_matches(call, *outcome, shared_reference(call));
+  });
+}
+
 TEST_P(DeltaRuleNumerics, EpsilonIsInsideTheSquareRoot) {
   for_each_case([&](Case spec) {
     spec.normalize_qk = true;

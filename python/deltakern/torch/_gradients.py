@@ -60,4 +60,4 @@ def attach(op: str, result: Tensor, sources: Sequence[Tensor]) -> None:
     if torch.compiler.is_compiling():
         result.copy_(torch.ops.deltakern.attach(result, list(sources), op))
     else:
-        _Written.apply(result, op, *sources)  # type: ignore[no-untyped-call]
+        _Written.apply(result, op, *sources)  # type: ignore[no-untyped-call, unused-ignore]

@@ -1,8 +1,9 @@
 // Chains the summaries of split sequences: N becomes M S + N, with S the state before its piece.
-// Value columns are independent, so a block takes eight of them through all pieces, in fp32.
+// Value columns are independent, so a block takes 16 of them through all pieces. Errors would add
+// up over the pieces, so each factor is the sum of two bf16 numbers.
 #include "ops/delta_rule/cuda/chunked/schedule.h"
 #include "platform/cuda/launch.cuh"
-#include "platform/cuda/vector.cuh"
+#include "platform/cuda/tiles.cuh"
 
 namespace dk::delta_rule::chunked {
 namespace {
@@ -10,131 +11,172 @@ namespace {
 using Quad = cuda::Vector<float, 4>;
 
 constexpr int kThreads = 256;
-constexpr int kColumns = 8;
-constexpr int kTerms = 16;  // The rows of M's transpose that a thread holds at a time.
+constexpr int kBlockKeys = 128;  // M is taken in blocks of this size, 16 of their keys a warp.
 
-// A thread has four keys of the result, and its group's share of the sum over K.
-template <int kKeys>
+struct Split {
+  cuda::Vector<BFloat16, 4> high;
+  cuda::Vector<BFloat16, 4> low;
+};
+
+__device__ __forceinline__ Split split(const Quad& quad) {
+  float x[4];
+  quad.unpack(x);
+  const auto high = cuda::Vector<BFloat16, 4>::pack(x);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) x[i] -= high[i];
+  return {high, cuda::Vector<BFloat16, 4>::pack(x)};
+}
+
+// The state is transposed. Neither the terms of a sum nor a warp's keys need any order, so a lane
+// takes consecutive ones: four terms of every 16, two keys of M and four keys of the result.
+template <int kBlocks>
 class Chain {
  public:
-  static constexpr int kGroups = kThreads / (kKeys / 4);
-  static constexpr int kOwnColumns = kColumns / kGroups;
-
   struct Shared {
-    float state[kColumns][kKeys];
-    float shares[kGroups][kColumns][kKeys];
+    // The left operand of each 16 terms, high and low, as its lane holds it.
+    cuda::Vector<uint32_t> state[2][kBlocks * kBlockKeys / 16][2][cuda::kWarpSize];
   };
 
   __device__ __forceinline__ Chain(const Problem& p, const Schedule& schedule)
       : p_(p), schedule_(schedule) {}
 
-  __device__ __forceinline__ void run(int64_t anchor, int64_t pieces) {
-    fetch_transition(anchor + 1, kTerms * group_);
+  __device__ __forceinline__ void run(int64_t anchor, int pieces) {
+    fetch_transition(summary(anchor + 1), 0, 0);
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kOwnColumns; ++i) {
-      (has_keys_ ? Quad::load(own(anchor, i)) : Quad{}).store(&shared_.state[column(i)][key_]);
+    for (int block = 0; block < kBlocks; ++block) {
+      share(0, block, load_own(summary(anchor), block, 0), load_own(summary(anchor), block, 1));
     }
-    for (int64_t at = anchor + 1; at < anchor + pieces - 1; ++at) {
-      Quad added[kOwnColumns] = {};
-#pragma unroll
-      for (int i = 0; i < kOwnColumns; ++i) {
-        if (has_keys_) added[i] = Quad::load(own(at, i));
-      }
+    for (int piece = 1; piece < pieces - 1; ++piece) {
       __syncthreads();
-      multiply(at);
-      if (at + 2 < anchor + pieces) fetch_transition(at + 1, kTerms * group_);
-      __syncthreads();
-#pragma unroll
-      for (int i = 0; i < kOwnColumns; ++i) {
-        const Quad sum = add_shares(added[i], column(i));
-        sum.store(&shared_.state[column(i)][key_]);
-        if (has_keys_) sum.store_global(own(at, i));
+#pragma unroll 1
+      for (int block = 0; block < kBlocks; ++block) {
+        advance(summary(anchor + piece), piece + 2 < pieces ? summary(anchor + piece + 1) : nullptr,
+                block, piece % 2);
       }
     }
   }
 
  private:
-  [[nodiscard]] __device__ __forceinline__ int column(int i) const { return group_ + i * kGroups; }
+  static constexpr int kSteps = kBlockKeys / 16;
 
-  [[nodiscard]] __device__ __forceinline__ float* own(int64_t anchor, int i) const {
-    return schedule_.summary(p_, anchor, blockIdx.y) +
-           (int64_t{blockIdx.x} * kColumns + column(i)) * keys_ + key_;
+  [[nodiscard]] __device__ __forceinline__ float* summary(int64_t anchor) const {
+    return schedule_.summary(p_, anchor, blockIdx.y);
   }
 
-  __device__ __forceinline__ void fetch_transition(int64_t anchor, int first) {
-    const float* rows = schedule_.summary(p_, anchor, blockIdx.y) + p_.value_dim * keys_;
+  [[nodiscard]] __device__ __forceinline__ int own_key(int block) const {
+    return block * kBlockKeys + warp_key_ + 2 * place_.column;
+  }
+
+  // A lane's results are its own part of the next piece's operand.
+  __device__ __forceinline__ void share(int side, int block, const Quad& upper, const Quad& lower) {
+    const Split top = split(upper);
+    const Split bottom = split(lower);
+    auto& to = shared_.state[side][(block * kBlockKeys + warp_key_) / 16];
+    to[0][place_.lane] = {
+        {top.high.words[0], bottom.high.words[0], top.high.words[1], bottom.high.words[1]}};
+    to[1][place_.lane] = {
+        {top.low.words[0], bottom.low.words[0], top.low.words[1], bottom.low.words[1]}};
+  }
+
+  // nullptr outside the matrix.
+  [[nodiscard]] __device__ __forceinline__ float* in_summary(float* base, int block,
+                                                             int half) const {
+    const int64_t column = int64_t{blockIdx.x} * kChainColumns + place_.row + 8 * half;
+    return column < p_.value_dim && own_key(block) < keys_ ? base + column * keys_ + own_key(block)
+                                                           : nullptr;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Quad load_own(float* base, int block, int half) const {
+    const float* at = in_summary(base, block, half);
+    return at != nullptr ? Quad::load(at) : Quad{};
+  }
+
+  __device__ __forceinline__ void fetch_transition(const float* base, int block, int term_block) {
+    const int key = block * kBlockKeys + warp_key_ + 2 * place_.row;
+    const int first = term_block * kBlockKeys + 2 * place_.column;
+    const float* from = base + (p_.value_dim + key) * keys_ + first;
+    const int terms = key < keys_ ? keys_ - first : 0;
 #pragma unroll
-    for (int i = 0; i < kTerms; ++i) {
-      m_[i] = {};
-      if (has_keys_ && first + i < keys_) m_[i] = Quad::load(rows + (first + i) * keys_ + key_);
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      next_[i / 2][i % 2] = {};
+      if (i / 2 * 16 < terms) next_[i / 2][i % 2] = Quad::load(from + i % 2 * keys_ + i / 2 * 16);
     }
   }
 
-  __device__ __forceinline__ void multiply(int64_t anchor) {
-    float sums[kColumns][4] = {};
+  // Computes one block of keys of the state after a piece, into `side`.
+  __device__ __forceinline__ void advance(float* own, const float* following, int block, int side) {
+    const Quad added[2] = {load_own(own, block, 0), load_own(own, block, 1)};
+    float sums[3][2][4] = {};
 #pragma unroll 1
-    for (int first = kTerms * group_; first < keys_; first += kTerms * kGroups) {
-      if (first >= kTerms * kGroups) fetch_transition(anchor, first);
+    for (int term_block = 0; term_block < kBlocks; ++term_block) {
+      Split m[kSteps][2];
 #pragma unroll
-      for (int step = 0; step < kTerms / 4 * kColumns; ++step) {
-        const int term = step / kColumns * 4;
-        const Quad s = Quad::load(&shared_.state[step % kColumns][first + term]);
+      for (int i = 0; i < 2 * kSteps; ++i) m[i / 2][i % 2] = split(next_[i / 2][i % 2]);
+      const int task = block * kBlocks + term_block + 1;
+      const float* source = task < kBlocks * kBlocks ? own : following;
+      if (source != nullptr) fetch_transition(source, task / kBlocks % kBlocks, task % kBlocks);
 #pragma unroll
-        for (int i = 0; i < 16; ++i)
-          sums[step % kColumns][i % 4] += m_[term + i / 4][i % 4] * s[i / 4];
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        const auto& state = shared_.state[1 - side][term_block * kSteps + i / 2];
+        const auto high = state[0][place_.lane];
+        const auto low = state[1][place_.lane];
+        const Split& b = m[i / 2][i % 2];
+        cuda::mma<BFloat16>(sums[0][i % 2], high.words, b.high.words[0], b.high.words[1]);
+        cuda::mma<BFloat16>(sums[1][i % 2], low.words, b.high.words[0], b.high.words[1]);
+        cuda::mma<BFloat16>(sums[2][i % 2], high.words, b.low.words[0], b.low.words[1]);
       }
     }
+    Quad results[2];
 #pragma unroll
-    for (int c = 0; c < kColumns; ++c) Quad::pack(sums[c]).store(&shared_.shares[group_][c][key_]);
-  }
-
-  [[nodiscard]] __device__ __forceinline__ Quad add_shares(const Quad& start, int column) const {
-    float sum[4];
-    start.unpack(sum);
+    for (int half = 0; half < 2; ++half) {
+      float total[4];
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const Quad share = Quad::load(&shared_.shares[group][column][key_]);
-      for (int i = 0; i < 4; ++i) sum[i] += share[i];
+      for (int i = 0; i < 4; ++i) {
+        const int at = 2 * half + i / 2;
+        total[i] = added[half][i] + sums[0][i % 2][at] + sums[1][i % 2][at] + sums[2][i % 2][at];
+      }
+      results[half] = Quad::pack(total);
+      if (float* to = in_summary(own, block, half)) results[half].store_global(to);
     }
-    return Quad::pack(sum);
+    share(side, block, results[0], results[1]);
   }
 
   const Problem& p_;
   const Schedule& schedule_;
   Shared& shared_ = *cuda::dynamic_shared<Shared>();
+  cuda::FragmentPlace place_;
   int keys_ = static_cast<int>(p_.key_dim);
-  int key_ = static_cast<int>(threadIdx.x) % (kKeys / 4) * 4;
-  int group_ = static_cast<int>(threadIdx.x) / (kKeys / 4);
-  bool has_keys_ = key_ < keys_;
-  Quad m_[kTerms] = {};
+  int warp_key_ = static_cast<int>(threadIdx.x) / cuda::kWarpSize * 16;
+  Quad next_[kSteps][2] = {};  // One block of M is always on its way.
 };
 
-template <int kKeys>
-__global__ void __launch_bounds__(kThreads, 2)
+template <int kBlocks>
+__global__ void __launch_bounds__(kThreads, 1)
     chain_kernel(const __grid_constant__ Problem p, const __grid_constant__ Schedule schedule) {
   cuda::wait_for_previous_grid();
-  Chain<kKeys> chain(p, schedule);
+  cuda::allow_next_grid();
+  Chain<kBlocks> chain(p, schedule);
   for (int64_t anchor = 0; anchor < schedule.anchors;) {
     const Piece piece = schedule.piece(p.sequences, anchor);
     const bool starts = piece.index == 0 && piece.count > 2;
-    if (starts) chain.run(anchor, piece.count);
+    if (starts) chain.run(anchor, static_cast<int>(piece.count));
     anchor += starts ? piece.count : 1;
   }
 }
 
-template <int kKeys>
+template <int kBlocks>
 void launch_chain(const Problem& p, const Context& context, const Schedule& schedule) {
-  const cuda::Extent grid(p.value_dim / kColumns, p.value_heads);
-  cuda::launch<chain_kernel<kKeys>>(
-      context, {grid, kThreads, sizeof(typename Chain<kKeys>::Shared), /*overlap=*/true}, p,
+  const cuda::Extent grid(ceil_div<int64_t>(p.value_dim, kChainColumns), p.value_heads);
+  cuda::launch<chain_kernel<kBlocks>>(
+      context, {grid, kThreads, sizeof(typename Chain<kBlocks>::Shared), /*overlap=*/true}, p,
       schedule);
 }
 
 }  // namespace
 
 void chain_summaries(const Problem& p, const Context& context, const Schedule& schedule) {
-  (p.key_dim <= 128 ? launch_chain<128> : launch_chain<256>)(p, context, schedule);
+  (p.key_dim <= kBlockKeys ? launch_chain<1> : launch_chain<2>)(p, context, schedule);
 }
 
 }  // namespace dk::delta_rule::chunked

@@ -39,7 +39,7 @@ void run(const Problem& p, const Context& context) {
 #ifdef DK_WITH_SM90
 Variants hopper_variants(const Problem& p) {
   static constexpr Variant kHead[] = {{launch_hopper<Gates::kPerHead, 64>, 64, 23, 20},
-                                      {launch_hopper<Gates::kPerHead, 128>, 128, 34, 27}};
+                                      {launch_hopper<Gates::kPerHead, 128>, 128, 34, 27, true}};
   static constexpr Variant kChannel[] = {{launch_hopper<Gates::kPerChannel, 64>, 64, 57, 42},
                                          {launch_hopper<Gates::kPerChannel, 128>, 128, 80, 68}};
   return needs_channel_gates(p) ? kChannel : kHead;

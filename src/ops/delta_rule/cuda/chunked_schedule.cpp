@@ -17,8 +17,9 @@ constexpr int64_t kMostOrderingAnchors = 16;
 
 // Nanoseconds on an H100.
 constexpr float kBlockStartTime = 7000;
-constexpr float kChainStartTime = 2000;
-constexpr float kChainStepTime = 2000;  // At K = 128.
+constexpr float kColdStartTime = 10000;  // Of a split: its launches find little in the caches.
+constexpr float kChainStartTime = 3000;
+constexpr float kChainStepTime = 1800;  // At K = 128.
 
 struct Choice {
   const Variant* variant = nullptr;
@@ -54,20 +55,28 @@ class Planner {
   void try_splits(int64_t sequences, int64_t length, int64_t fewest, Plan& plan) const {
     const int64_t fill = 2 * multiprocessors_ / (sequences * p_.value_heads) + 1;
     const auto size = static_cast<float>(p_.key_dim) / 128;
-    const auto chain_waves =
-        static_cast<float>(ceil_div(p_.value_heads * p_.value_dim / 8, multiprocessors_));
+    const auto chain_waves = static_cast<float>(
+        ceil_div(p_.value_heads * slices(p_.value_dim, kChainColumns), multiprocessors_));
     float best = scan(sequences, length).time;
     for (int64_t m = fewest; m <= std::min({kMostPieces, length / kShortestPiece, fill}); ++m) {
       const Choice first = summarise(sequences, m, length / m);
       const Choice last = scan(sequences * (m - 1), length / m);
       const auto steps = static_cast<float>(sequences * (m - 2));
       const float chain = chain_waves * (kChainStartTime + kChainStepTime * size * size * steps);
-      if (first.time + chain + last.time >= best) continue;
-      best = first.time + chain + last.time;
+      const float time = first.time + chain + last.time + kColdStartTime;
+      if (time >= best) continue;
+      best = time;
       plan.schedule.span = length / m;
       plan.schedule.split_from = kFewestPieces * plan.schedule.span;
       plan.summary = first.variant;
-      plan.scan = last.variant;
+      // The widest variant can scan narrow slices too. Its code may still be in the instruction
+      // cache, and it suits any short sequences beside the long one.
+      const Variant* widest = &variants_.back();
+      const bool narrows =
+          last.variant != widest &&
+          (has_several_waves() || (first.variant == widest && widest->narrows_freely));
+      plan.scan = narrows ? widest : last.variant;
+      plan.schedule.hurry_from = narrows ? 0 : kNever;
     }
   }
 

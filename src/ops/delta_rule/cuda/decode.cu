@@ -19,7 +19,7 @@ using cuda::kWarpSize;
 using cuda::Operand;
 
 constexpr int kMaxKeyDim = 256;
-constexpr int64_t kMaxTokens = 8;
+constexpr int64_t kMaxTokens = 4;
 constexpr int64_t kMaxMeanPackedTokens = 4;
 
 // kKeysDense: the pool is [V, K], not [K, V]. Neighbouring lanes lie along the dense axis.

@@ -31,6 +31,7 @@ void grow_registers() {}
 inline void wgmma_fence() {}
 inline void pin(float& /*x*/) {}
 inline void pin(uint32_t& /*x*/) {}
+inline void prefetch_map(const TensorMap& /*map*/) {}
 inline void prefetch_box(const TensorMap& /*map*/, BoxOrigin /*at*/) {}
 
 DK_INLINE uint32_t swizzle(uint32_t address) { return address ^ (address >> 7U & 7U) << 4U; }

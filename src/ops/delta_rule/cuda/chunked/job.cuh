@@ -15,6 +15,7 @@ struct Pass {
   int anchor_slices = 0;    // Blocks for each anchor and head; the summaries' M needs its own.
   int slices = 0;           // Blocks for each sequence and head.
   int stages = 0;
+  bool invariant = false;
   int32_t* error_flag = nullptr;
 };
 
@@ -56,8 +57,10 @@ __device__ __forceinline__ View<2> slice_of_pool(const View<4>& pool, int64_t sl
 
 __device__ __forceinline__ View<2> slice_of_summary(const Problem& p, const Schedule& schedule,
                                                     int64_t anchor, const Job& job) {
-  const int64_t row = job.column + (job.transition ? p.value_dim : 0);
-  return {schedule.summary(p, anchor, job.head) + row * p.key_dim, DK_FLOAT32, {1, p.key_dim}};
+  float* offset = schedule.summary(p, anchor, job.head);
+  if (job.transition)
+    return {offset + p.value_dim * p.key_dim + job.column, DK_FLOAT32, {p.key_dim, 1}};
+  return {offset + job.column * p.key_dim, DK_FLOAT32, {1, p.key_dim}};
 }
 
 __device__ __forceinline__ Rows rows_of(const View<4>& tensor, const Job& job, int head,
@@ -99,8 +102,8 @@ __device__ __forceinline__ Job find_job(const Problem& p, const Pass& pass, int 
   const bool last = piece.index == piece.count - 1;
 
   // The scans that all others would wait for get the narrowest slices, which run fastest.
-  const bool hurries = slot < pass.schedule.anchors && first &&
-                       (pass.summarises || sequence.length >= pass.schedule.hurry_from);
+  const bool hurries = slot < pass.schedule.anchors &&
+                       (pass.summarises ? first : sequence.length >= pass.schedule.hurry_from);
   const int width = hurries ? kNarrowestSlice : block_columns;
   const int value_slices = ceil_div(static_cast<int>(p.value_dim), width);
   Job job = {};

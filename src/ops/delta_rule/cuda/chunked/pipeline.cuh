@@ -75,7 +75,7 @@ __device__ __forceinline__ void prepare_chunks(const Problem& p,
     __syncwarp();
     if (cuda::lane_index() == 0) control.prepared[slot].arrive();
 
-    // Not earlier: with every stage of every SM ahead by a whole round, L2 would overflow.
+    // Not earlier: a whole round ahead, many blocks lose to L2's size more than they gain.
     if (token + round < length) {
       prefetch_rows<S::kTokens, 4>(job.beta, chunk_at(token + round), 1);
       platform.prefetch(chunk_at(token + round));
@@ -115,6 +115,7 @@ template <class S>
 __device__ __forceinline__ bool start_block(const Problem& p, const Pass& pass,
                                             Control<S>& control) {
   const auto thread = static_cast<int>(threadIdx.x);
+  if (cuda::has_indices(p.sequences)) cuda::wait_for_previous_grid();
   if (thread == 0) control.job = find_job(p, pass, S::kValues);
   if (const int slot = thread - cuda::kWarpSize; slot >= 0 && slot < pass.stages) {
     control.keys_loaded[slot].init(1);
@@ -122,6 +123,9 @@ __device__ __forceinline__ bool start_block(const Problem& p, const Pass& pass,
     control.prepared[slot].init(1);
     control.scanned[slot].init(S::kScanWarps);
   }
+  cuda::wait_for_previous_grid();
+  // The chain's blocks would crowd onto the first SMs that come free.
+  if (!pass.summarises) cuda::allow_next_grid();
   if (const int channel = S::kThreads - 1 - thread; channel < (S::kPerChannel ? S::kKeys : 1)) {
     const int head = find_place(p, pass).head;
     const bool given = p.dt_bias && channel < p.key_dim;
@@ -148,6 +152,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   static_assert(S::kKeys <= S::kThreads);
   auto* ring = cuda::dynamic_shared<Stage<S>>();
   Control<S>& control = *reinterpret_cast<Control<S>*>(ring + pass.stages);
+  if (threadIdx.x == 2 * cuda::kWarpSize) maps.prefetch(p);
   if (!start_block(p, pass, control)) return;
 
   const int warp = cuda::warp_index();
@@ -162,7 +167,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     }
   } else if (warp < S::kMaxStages + cuda::uniform(scan_warps<S>(control.job))) {
     Platform::become_scanner();
-    Scanner<S, typename Platform::Mma> scanner(p, control.job, warp - S::kMaxStages);
+    Scanner<S, typename Platform::Mma> scanner(p, pass, control.job, warp - S::kMaxStages);
     if (control.job.emits) {
       scan_chunks<true>(scanner, ring, control, pass.stages);
     } else {
@@ -181,7 +186,10 @@ void launch_pass(const Problem& p, const Context& context, const Schedule& sched
   static_assert(2 * kStageBytes + kControlBytes <= kSmallestCardBytes);
   const int room = cuda::device_info(context.device.index).shared_bytes - kControlBytes;
 
-  Pass pass{.schedule = schedule, .summarises = summarises, .error_flag = context.error_flag};
+  Pass pass{.schedule = schedule,
+            .summarises = summarises,
+            .invariant = context.invariant,
+            .error_flag = context.error_flag};
   pass.stages = lesser(S::kMaxStages, room / kStageBytes);
   const auto slices = [](int64_t columns, int width) {
     return ceil_div(static_cast<int>(columns), width);
@@ -194,8 +202,8 @@ void launch_pass(const Problem& p, const Context& context, const Schedule& sched
   const int64_t blocks = p.value_heads * (schedule.anchors * pass.anchor_slices +
                                           (summarises ? 0 : p.sequences.count * pass.slices));
   cuda::launch<chunked_kernel<S, Platform>>(
-      context, {blocks, S::kThreads, pass.stages * kStageBytes + kControlBytes}, p, pass,
-      typename Platform::Maps(p));
+      context, {blocks, S::kThreads, pass.stages * kStageBytes + kControlBytes, /*overlap=*/true},
+      p, pass, typename Platform::Maps(p));
 }
 
 }  // namespace dk::delta_rule::chunked

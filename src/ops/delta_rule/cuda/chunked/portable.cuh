@@ -16,6 +16,7 @@ class Portable {
 
   struct Maps {
     explicit Maps(const Problem& /*p*/) {}
+    __device__ __forceinline__ void prefetch(const Problem& /*p*/) const {}
   };
 
   static __device__ __forceinline__ void become_preparer() {}

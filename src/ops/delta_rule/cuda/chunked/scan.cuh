@@ -11,8 +11,11 @@ namespace dk::delta_rule::chunked {
 template <class S, class Mma>
 class Scanner {
  public:
-  __device__ __forceinline__ Scanner(const Problem& p, const Job& job, int warp)
-      : keys_(static_cast<int>(p.key_dim)), column_(16 * warp), decays_(p.g.dtype != 0) {
+  __device__ __forceinline__ Scanner(const Problem& p, const Pass& pass, const Job& job, int warp)
+      : keys_(static_cast<int>(p.key_dim)),
+        column_(16 * warp),
+        decays_(p.g.dtype != 0),
+        invariant_(pass.invariant) {
     state_.for_each([&](float& x, int column, int key) {
       x = job.transition && job.column + column_ + column == key ? 1.0F : 0.0F;
     });
@@ -32,7 +35,7 @@ class Scanner {
   __device__ __forceinline__ void step(Stage<S>& stage, const Factors<S>& factors,
                                        Function meanwhile) {
     using Tokens = cuda::Accumulator<kTokens>;
-    if constexpr (S::kNarrowRange) keep_in_range();
+    if constexpr (S::kNarrowRange) keep_in_range(stage);
 
     // Read the state with the erase keys and the queries. Products for the outputs are committed
     // on their own, to run while the warp works on what the state needs next.
@@ -137,14 +140,19 @@ class Scanner {
     }
   }
 
-  // Scales the state below 2^8 by a power of two, and v by 2^-3 or less. That leaves fp16 room for
-  // sums over channels and tokens.
-  __device__ __forceinline__ void keep_in_range() {
+  // Scales the state below 2^8 and v below 2^13, by a power of two. That keeps small values clear
+  // of fp16's subnormals, and leaves room for sums over channels and tokens.
+  __device__ __forceinline__ void keep_in_range(Stage<S>& stage) {
     float largest = 0.0F;
     state_.for_each([&](float x, int, int) { largest = fmaxf(largest, fabsf(x)); });
-    const float unscaled = __uint_as_float(cuda::warp_max(__float_as_uint(largest))) / scale_;
-    const int exponent = static_cast<int>(__float_as_uint(unscaled) >> 23U) - 127;
-    const float scale = __uint_as_float((127U + lesser(-3, 7 - exponent)) << 23U);
+    // A token's bits must then not depend on later values, so allow for the largest there can be.
+    float value = invariant_ ? 65504.0F : 0.0F;
+    const auto v = cuda::load_transposed(stage.v, column_);
+#pragma unroll
+    for (int i = 0; i < kTokens / 2; ++i) value = fmaxf(value, fabsf(v.get(i / 4, i % 4)));
+    const uint32_t bits = cuda::warp_max(__float_as_uint(fmaxf(largest / scale_, value / 32)));
+    const int exponent = greater(static_cast<int>(bits >> 23U) - 127, -32);
+    const float scale = __uint_as_float(static_cast<uint32_t>(127 + 7 - exponent) << 23U);
     if (scale != scale_) state_.scale(scale / scale_);
     scale_ = scale;
   }
@@ -152,6 +160,7 @@ class Scanner {
   int keys_;
   int column_;
   bool decays_;
+  bool invariant_;
   float scale_ = 1.0F;  // The registers hold the true values times this.
   cuda::Accumulator<S::kKeys> state_;
 };

@@ -26,6 +26,7 @@ inline constexpr int64_t kNever = INT64_MAX;
 inline constexpr int64_t kPieceAlignment = 32;
 
 inline constexpr int kNarrowestSlice = 64;  // One warpgroup's value columns.
+inline constexpr int kChainColumns = 16;    // Value columns a block of launch 2.
 
 struct Piece {
   Sequence sequence;
@@ -37,8 +38,8 @@ struct Schedule {
   int64_t span = kNever;
   int64_t anchors = 0;
   int64_t split_from = kNever;  // The shortest sequence that is split.
-  int64_t hurry_from = kNever;  // The shortest that is scanned whole in the narrowest slices.
-  // [anchor, head, V + K, K]: the transposes of N and M. Chaining turns N into the state after the
+  int64_t hurry_from = kNever;  // The shortest that is scanned in the narrowest slices.
+  // [anchor, head, V + K, K]: the transpose of N, then M. Chaining turns N into the state after the
   // piece.
   float* summaries = nullptr;
 
@@ -78,6 +79,7 @@ struct Variant {
   int columns;  // Value columns a block.
   float scan_time;
   float summary_time;
+  bool narrows_freely = false;  // It scans the narrowest slices as fast as the narrowest variant.
 };
 
 struct Plan {

@@ -30,6 +30,14 @@ class Hopper {
       erase = make(boxed.erase);
       write = make(boxed.write);
     }
+
+    __device__ __forceinline__ void prefetch(const Problem& p) const {
+      cuda::prefetch_map(k);
+      cuda::prefetch_map(q);
+      if (p.g_per_channel) cuda::prefetch_map(g);
+      if (p.v) cuda::prefetch_map(v);
+    }
+
     cuda::TensorMap q, k, v, o, g, erase, write;
   };
 
