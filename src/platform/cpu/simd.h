@@ -236,4 +236,10 @@ DK_INLINE void prefetch(const void* base, int64_t bytes) {
   asm volatile("");  // Else GCC takes a function that only prefetches for dead code.
 }
 
+// Likewise, into the first-level cache.
+DK_INLINE void prefetch_near(const void* base, int64_t bytes) {
+  __builtin_prefetch(address_at(base, bytes), 0, 3);
+  asm volatile("");
+}
+
 }  // namespace dk::cpu::DK_ISA

@@ -12,6 +12,8 @@ constexpr int64_t kMostStateEntries = 32768;
 constexpr int64_t kLeastWidth = 32;
 // State entries times tokens below which waking a thread costs more than it saves.
 constexpr int64_t kLeastTaskWork = 32768;
+// In slices. A large batch is still cut finely enough to go round a slow thread.
+constexpr int64_t kLongestRun = 16;
 static_assert(kLeastWidth % kPanel == 0);
 
 int64_t widest_slice(const Problem& p) {
@@ -37,12 +39,14 @@ int64_t slice_width(const Problem& p, int64_t threads) {
   return best;
 }
 
-// Short slices go to a thread in runs, so that each can prefetch the next one's state.
+// Short slices go to a thread in runs, so that each can prefetch the next one's state. Nothing
+// prefetches a run's first, so runs are as few as still give the threads equal shares.
 int64_t slices_per_task(const Slices& slices, int64_t threads) {
   const Sequences& sequences = slices.p.sequences;
   const int64_t mean_length = ceil_div(sequences.batch * sequences.tokens, sequences.count);
   const int64_t work = slices.p.key_dim * slices.width * greater(mean_length, int64_t{1});
-  const int64_t run = mean_length <= 1 ? lesser(slices.count() / (2 * threads), int64_t{16}) : 1;
+  const int64_t runs = round_up(ceil_div(slices.count(), kLongestRun), threads);
+  const int64_t run = mean_length <= 1 && runs > 0 ? ceil_div(slices.count(), runs) : 1;
   return greater(run, ceil_div(kLeastTaskWork, work));
 }
 

@@ -42,45 +42,73 @@ class Lookahead {
   int64_t done_ = 0;
 };
 
-// Rows are key channels. Each sum runs in the order of the panels' passes, for the same bits.
+// The first pass for rows that are key channels. Each sum runs in the order of the panels' passes,
+// for the same bits.
 template <class T>
-void step_key_major(const Chunk& chunk, cpu::Tile from, cpu::Tile to, Lookahead ahead) {
+DK_INLINE void read_key_major(const Chunk& chunk, const cpu::Tile& from, Lookahead& ahead) {
+  constexpr int64_t kBlockBytes = kRows * kPanel * sizeof(T);
   const int64_t depth = chunk.depth;
   const int64_t width = chunk.width;
+  const int64_t stride = from.rows.stride;
   float* sums = chunk.sums;
   memset(sums, 0, 2 * width * sizeof(float));
   for (int64_t d = 0; d < depth; d += kRows) {
     const T* state = from.pointer<T>(d, 0);
+    const void* next_rows = address_at(state, kRows * stride * int64_t{sizeof(T)});
     Floats probe[kRows];
     Floats query[kRows];
     DK_UNROLL for (int row = 0; row < kRows; ++row) {
       probe[row] = broadcast(chunk.readers[d + row]);
       query[row] = broadcast(chunk.readers[depth + d + row]);
     }
-    for (int64_t column = 0; column < width; column += kLanes) {
-      Floats r = load(sums + column);
-      Floats o = load(sums + width + column);
-      DK_UNROLL for (int row = 0; row < kRows; ++row) {
-        const Floats entry = load(state + row * from.rows.stride + column);
-        r = multiply_add(probe[row], entry, r);
-        o = multiply_add(query[row], entry, o);
+    for (int64_t first = 0; first < width; first += kPanel) {
+      DK_UNROLL for (int64_t v = 0; v < kPanel; v += kLanes) {
+        const int64_t column = first + v;
+        Floats r = load(sums + column);
+        Floats o = load(sums + width + column);
+        DK_UNROLL for (int row = 0; row < kRows; ++row) {
+          const Floats entry = load(state + row * stride + column);
+          r = multiply_add(probe[row], entry, r);
+          o = multiply_add(query[row], entry, o);
+        }
+        store(sums + column, r);
+        store(sums + width + column, o);
       }
-      store(sums + column, r);
-      store(sums + width + column, o);
-      ahead.advance<kRows * kLanes * sizeof(T)>();
+      // The processor does not foresee reads that hop between rows. This assumes adjacent rows.
+      DK_UNROLL for (int64_t i = 0; i < kBlockBytes; i += kCacheLine) prefetch_near(next_rows, i);
+      next_rows = address_at(next_rows, kBlockBytes);
+      ahead.advance<kBlockBytes>();
     }
   }
+}
+
+template <int64_t kColumns, class T>
+DK_INLINE void update(const T* before, Floats decay, Floats key, const float* updates, T* after) {
+  DK_UNROLL for (int64_t v = 0; v < kColumns; v += kLanes) {
+    store(after + v, multiply_add(key, load(updates + v), load(before + v) * decay));
+  }
+}
+
+// The second pass goes in the order of memory: backwards, or several rows at once, it is slower.
+template <class T>
+void step_key_major(const Chunk& chunk, cpu::Tile from, cpu::Tile to, Lookahead ahead) {
+  constexpr int64_t kSpan = 4 * kPanel;  // Long enough to hide the lookahead's bookkeeping.
+  const int64_t width = chunk.width;
+  const float* updates = chunk.values;
+  read_key_major<T>(chunk, from, ahead);
   for (int64_t column = 0; column < width; column += kPanel) chunk.solve(column);
-  for (int64_t d = 0; d < depth; ++d) {
+  for (int64_t d = 0; d < chunk.depth; ++d) {
     const T* before = from.pointer<T>(d, 0);
     T* after = to.pointer<T>(d, 0);
     const Floats decay = broadcast(chunk.decays[d]);
     const Floats key = broadcast(chunk.keys[d]);
-    for (int64_t column = 0; column < width; column += kPanel) {
-      DK_UNROLL for (int64_t v = 0; v < kPanel; v += kLanes) {
-        const Floats kept = load(before + column + v) * decay;
-        store(after + column + v, multiply_add(key, load(chunk.values + column + v), kept));
-      }
+    int64_t column = 0;
+    for (; column + kSpan <= width; column += kSpan) {
+      update<kSpan>(before + column, decay, key, updates + column, after + column);
+      ahead.advance<kSpan * sizeof(T)>();
+    }
+    for (; column < width; column += kPanel) {
+      update<kPanel>(before + column, decay, key, updates + column, after + column);
       ahead.advance<kPanel * sizeof(T)>();
     }
   }
