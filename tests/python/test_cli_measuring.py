@@ -8,7 +8,7 @@ import torch
 import deltakern
 from deltakern.cli import devices, main, ours
 from deltakern.cli.accuracy import Reference, SummaryReference
-from deltakern.cli.bench import results, rows, session
+from deltakern.cli.bench import results, rows, session, timing
 from deltakern.cli.bench.peers import PEERS, Peer
 from deltakern.cli.bench.results import Machine
 from deltakern.cli.bench.rows import Row
@@ -221,3 +221,41 @@ def test_an_interrupted_bench_keeps_its_rows(bench, monkeypatch):
     (row,) = run.rows
     assert row.entries[0].time
     assert row.entries[-1].failure == "ImportError: half installed"
+
+
+class SpinningClock:
+    """Stands in for `time`, with threads that spin after a call and slow the next contender."""
+
+    def __init__(self):
+        self.now = self.cpu = self.spin_left = 0.0
+        self.spinner = None
+
+    def perf_counter(self):
+        return self.now
+
+    def process_time(self):
+        return self.cpu
+
+    def sleep(self, seconds):
+        spun = min(seconds, self.spin_left)
+        self.now, self.cpu, self.spin_left = (
+            self.now + seconds,
+            self.cpu + spun,
+            self.spin_left - spun,
+        )
+
+    def contender(self, seconds, spin):
+        def call():
+            self.now += seconds * (2 if self.spin_left and self.spinner is not call else 1)
+            if spin:
+                self.spin_left, self.spinner = spin, call
+
+        return [call]
+
+
+@pytest.mark.parametrize(("spin", "first"), [(0.07, 1e-3), (float("inf"), 2e-3)])
+def test_a_turn_waits_for_spinning_threads_but_not_for_ever(monkeypatch, spin, first):
+    clock = SpinningClock()
+    monkeypatch.setattr(timing, "time", clock)
+    times = timing.interleaved_times([clock.contender(1e-3, 0), clock.contender(3e-3, spin)], 0.1)
+    assert times == pytest.approx([first, 3e-3])

@@ -15,8 +15,17 @@ Rotation = Sequence[Callable[[], Any]]
 MIN_SAMPLES = 5
 _MAX_SAMPLES = 200
 
-# Idle OpenMP and ONNX Runtime threads spin for a while, on the cores the next contender needs.
-_SETTLE_SECONDS = 0.05
+_NAP_SECONDS = 0.02  # Several scheduler ticks, by which other threads' CPU time is counted.
+_MAX_NAPS = 25  # Threads can be told to spin for ever.
+
+
+def _settle() -> None:
+    """Waits for idle OpenMP and ONNX Runtime threads to stop spinning on the contenders' cores."""
+    for _ in range(_MAX_NAPS):
+        start = time.process_time()
+        time.sleep(_NAP_SECONDS)
+        if time.process_time() - start < _NAP_SECONDS / 20:
+            return
 
 
 def _wall_time(calls: Rotation) -> float:
@@ -32,16 +41,21 @@ def _cycled(calls: Rotation, at_least: int) -> Rotation:
 
 def interleaved_times(rotations: Sequence[Rotation], seconds: float) -> list[float]:
     """Times CPU contenders in turns, so that the machine's noise falls on all alike."""
+
+    def time_per_call(calls: Rotation) -> float:
+        if len(rotations) > 1:
+            _settle()
+        return _wall_time(calls) / len(calls)
+
     # A sample lasts 10 ms or more, which hides the cost of waking the threads.
-    batches = [_cycled(calls, int(0.01 * len(calls) / _wall_time(calls))) for calls in rotations]
+    batches = [_cycled(calls, int(0.01 / time_per_call(calls))) for calls in rotations]
     samples: list[list[float]] = [[] for _ in batches]
     deadline = time.perf_counter() + seconds * len(batches)
     for turn in range(_MAX_SAMPLES):
         if turn >= MIN_SAMPLES and time.perf_counter() > deadline:
             break
         for batch, times in zip(batches, samples, strict=True):
-            time.sleep(_SETTLE_SECONDS if len(batches) > 1 else 0)
-            times.append(_wall_time(batch) / len(batch))
+            times.append(time_per_call(batch))
     return [statistics.median(times) for times in samples]
 
 
