@@ -13,19 +13,34 @@ namespace dk::cuda {
 
 using TensorMap = CUtensorMap;
 
-// Throws DK_ERROR_LAUNCH. The driver's function is looked up here so that nothing links libcuda.
-inline TensorMap make_tensor_map(const BoxedTensor& tensor) {
-  static const auto kEncode = [] {
-    void* function = nullptr;
+// Driver functions are looked up at run time, so that nothing links libcuda.
+template <class Function>
+Function* find_driver_function(const char* name) {
+  void* function = nullptr;
 #if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
 #else
-    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
+  cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
 #endif
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
-  if (kEncode == nullptr) fail(DK_ERROR_LAUNCH, "the driver has no cuTensorMapEncodeTiled");
+  if (function == nullptr) fail(DK_ERROR_LAUNCH, "the driver has no ", name);
+  return reinterpret_cast<Function*>(function);
+}
 
+// The runtime gives a new thread its context lazily, but the driver needs it at once.
+inline void ensure_context() {
+  static const auto kGetContext =
+      find_driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  kGetContext(&context);
+  int device = 0;
+  if (context == nullptr && cudaGetDevice(&device) == cudaSuccess) cudaSetDevice(device);
+}
+
+// Throws DK_ERROR_LAUNCH.
+inline TensorMap make_tensor_map(const BoxedTensor& tensor) {
+  static const auto kEncode =
+      find_driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  ensure_context();
   cuuint64_t sizes[4];
   cuuint64_t byte_strides[3];
   for (int i = 0; i < 4; ++i) sizes[i] = tensor.size[3 - i];
@@ -38,17 +53,10 @@ inline TensorMap make_tensor_map(const BoxedTensor& tensor) {
                              static_cast<cuuint32_t>(tensor.box_tokens), 1};
   const cuuint32_t steps[4] = {1, 1, 1, 1};
   TensorMap map;
-  const auto encode = [&] {
-    return kEncode(&map, type, 4, tensor.view.data, sizes, byte_strides, box, steps,
-                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  };
-  CUresult result = encode();
-  if (int device = 0; result == CUDA_ERROR_INVALID_CONTEXT) {
-    // The runtime binds a context to a new thread lazily, and the driver does not wait for that.
-    if (cudaGetDevice(&device) == cudaSuccess) cudaSetDevice(device);
-    result = encode();
-  }
+  const CUresult result =
+      kEncode(&map, type, 4, tensor.view.data, sizes, byte_strides, box, steps,
+              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) fail(DK_ERROR_LAUNCH, "cuTensorMapEncodeTiled gave error ", result);
   return map;
 }

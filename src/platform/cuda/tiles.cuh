@@ -199,18 +199,28 @@ __device__ __forceinline__ void add_row_products(Accumulator<16>& d, const Regis
   mma<T>(d.x[1], a.x[0], b.x[2], b.x[3]);
 }
 
-// d += a b^T, with a and b rounded to TF32. The order of a sum's terms is free, so accumulators
-// serve as they lie.
+// d += a b^T, with b rounded to TF32, and a too unless kExactLeft. The order of a sum's terms is
+// free, so accumulators serve as they lie.
+template <bool kExactLeft = false>
 __device__ __forceinline__ void add_row_products(Accumulator<16>& d, const Accumulator<16>& a,
                                                  const Accumulator<16>& b) {
   // Tensor cores cut the low bits off. This adds about half of what they may cut.
   constexpr float kRound = 1.0F + 0.7F / 2048;
 #pragma unroll
   for (int step = 0; step < 2; ++step) {
-    const float(&x)[4] = a.x[step];
-    const float left[4] = {x[0] * kRound, x[2] * kRound, x[1] * kRound, x[3] * kRound};
-    mma_tf32(d.x[0], left, b.x[step][0] * kRound, b.x[step][1] * kRound);
-    mma_tf32(d.x[1], left, b.x[step][2] * kRound, b.x[step][3] * kRound);
+    float left[4] = {a.x[step][0], a.x[step][2], a.x[step][1], a.x[step][3]};
+    float cut[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      cut[i] = left[i] - __uint_as_float(__float_as_uint(left[i]) & 0xffffe000U);
+      if constexpr (!kExactLeft) left[i] *= kRound;
+    }
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const float right[2] = {b.x[step][2 * j] * kRound, b.x[step][2 * j + 1] * kRound};
+      mma_tf32(d.x[j], left, right[0], right[1]);
+      if constexpr (kExactLeft) mma_tf32(d.x[j], cut, right[0], right[1]);
+    }
   }
 }
 

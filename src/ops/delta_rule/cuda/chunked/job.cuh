@@ -15,6 +15,7 @@ struct Pass {
   int anchor_slices = 0;    // Blocks for each anchor and head; the summaries' M needs its own.
   int slices = 0;           // Blocks for each sequence and head.
   int stages = 0;
+  int stage_bytes = 0;
   bool invariant = false;
   int32_t* error_flag = nullptr;
 };

@@ -72,8 +72,7 @@ __device__ __forceinline__ void prepare_chunks(const Problem& p,
     __syncwarp();
     preparer.prepare_values(stage);
     platform.publish_tiles();
-    __syncwarp();
-    if (cuda::lane_index() == 0) control.prepared[slot].arrive();
+    control.prepared[slot].arrive();
 
     // Not earlier: a whole round ahead, many blocks lose to L2's size more than they gain.
     if (token + round < length) {
@@ -84,6 +83,11 @@ __device__ __forceinline__ void prepare_chunks(const Problem& p,
   platform.finish_stores();
 }
 
+template <class T>
+__device__ __forceinline__ T& at_stage(const Pass& pass, int slot) {
+  return *reinterpret_cast<T*>(cuda::dynamic_shared() + slot * pass.stage_bytes);
+}
+
 // A narrow job leaves some of the block's scanning warps without columns.
 template <class S>
 __device__ __forceinline__ int scan_warps(const Job& job) {
@@ -91,21 +95,21 @@ __device__ __forceinline__ int scan_warps(const Job& job) {
 }
 
 template <bool kEmits, class S, class Mma>
-__device__ __forceinline__ void scan_chunks(Scanner<S, Mma>& scanner, Stage<S>* ring,
-                                            Control<S>& control, int stages) {
+__device__ __forceinline__ void scan_chunks(Scanner<S, Mma>& scanner, const Pass& pass,
+                                            Control<S>& control) {
   int slot = 0;
   uint32_t parity = 0;
   bool prepared = false;
-  const bool arrives = cuda::lane_index() * scan_warps<S>(control.job) < S::kScanWarps;
+  const bool stands_in = scan_warps<S>(control.job) < S::kScanWarps;  // For an idle warp.
 #pragma unroll 1
   for (int left = cuda::uniform(control.job.length); left > 0; left -= S::kTokens) {
     if (!prepared) control.prepared[slot].wait(parity);
-    const int next = slot + 1 == stages ? 0 : slot + 1;
+    const int next = slot + 1 == pass.stages ? 0 : slot + 1;
     parity ^= next == 0 ? 1U : 0U;
-    scanner.template step<kEmits>(ring[slot], control.factors[slot],
+    scanner.template step<kEmits>(at_stage<Stage<S>>(pass, slot), control.factors[slot],
                                   [&] { prepared = control.prepared[next].has_ended(parity); });
-    __syncwarp();
-    if (arrives) control.scanned[slot].arrive();
+    control.scanned[slot].arrive();
+    if (stands_in) control.scanned[slot].arrive();
     slot = next;
   }
 }
@@ -120,12 +124,11 @@ __device__ __forceinline__ bool start_block(const Problem& p, const Pass& pass,
   if (const int slot = thread - cuda::kWarpSize; slot >= 0 && slot < pass.stages) {
     control.keys_loaded[slot].init(1);
     control.values_loaded[slot].init(1);
-    control.prepared[slot].init(1);
-    control.scanned[slot].init(S::kScanWarps);
+    control.prepared[slot].init(cuda::kWarpSize);
+    control.scanned[slot].init(S::kScanWarps * cuda::kWarpSize);
   }
   cuda::wait_for_previous_grid();
-  // The chain's blocks would crowd onto the first SMs that come free.
-  if (!pass.summarises) cuda::allow_next_grid();
+  cuda::allow_next_grid();
   if (const int channel = S::kThreads - 1 - thread; channel < (S::kPerChannel ? S::kKeys : 1)) {
     const int head = find_place(p, pass).head;
     const bool given = p.dt_bias && channel < p.key_dim;
@@ -150,8 +153,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     chunked_kernel(const __grid_constant__ Problem p, const __grid_constant__ Pass pass,
                    const __grid_constant__ typename Platform::Maps maps) {
   static_assert(S::kKeys <= S::kThreads);
-  auto* ring = cuda::dynamic_shared<Stage<S>>();
-  Control<S>& control = *reinterpret_cast<Control<S>*>(ring + pass.stages);
+  Control<S>& control = at_stage<Control<S>>(pass, pass.stages);
   if (threadIdx.x == 2 * cuda::kWarpSize) maps.prefetch(p);
   if (!start_block(p, pass, control)) return;
 
@@ -160,18 +162,19 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     Platform::become_preparer();
     if (warp >= pass.stages) return;
     if (Platform::kSkipsUnusedQueries && !control.job.emits) {
-      prepare_chunks<!Platform::kSkipsUnusedQueries, S, Platform>(p, maps, ring[warp], control,
-                                                                  warp, pass.stages);
+      prepare_chunks<!Platform::kSkipsUnusedQueries, S, Platform>(
+          p, maps, at_stage<Stage<S>>(pass, warp), control, warp, pass.stages);
     } else {
-      prepare_chunks<true, S, Platform>(p, maps, ring[warp], control, warp, pass.stages);
+      prepare_chunks<true, S, Platform>(p, maps, at_stage<Stage<S>>(pass, warp), control, warp,
+                                        pass.stages);
     }
   } else if (warp < S::kMaxStages + cuda::uniform(scan_warps<S>(control.job))) {
     Platform::become_scanner();
     Scanner<S, typename Platform::Mma> scanner(p, pass, control.job, warp - S::kMaxStages);
     if (control.job.emits) {
-      scan_chunks<true>(scanner, ring, control, pass.stages);
+      scan_chunks<true>(scanner, pass, control);
     } else {
-      scan_chunks<false>(scanner, ring, control, pass.stages);
+      scan_chunks<false>(scanner, pass, control);
     }
     scanner.finish(control.job);
   }
@@ -190,7 +193,9 @@ void launch_pass(const Problem& p, const Context& context, const Schedule& sched
             .summarises = summarises,
             .invariant = context.invariant,
             .error_flag = context.error_flag};
-  pass.stages = lesser(S::kMaxStages, room / kStageBytes);
+  pass.stage_bytes = kStageBytes;
+  if (S::kStagesGates && !p.write) pass.stage_bytes -= sizeof(TokenTile<S, S::kValues>);
+  pass.stages = lesser(S::kMaxStages, room / pass.stage_bytes);
   const auto slices = [](int64_t columns, int width) {
     return ceil_div(static_cast<int>(columns), width);
   };
@@ -202,8 +207,9 @@ void launch_pass(const Problem& p, const Context& context, const Schedule& sched
   const int64_t blocks = p.value_heads * (schedule.anchors * pass.anchor_slices +
                                           (summarises ? 0 : p.sequences.count * pass.slices));
   cuda::launch<chunked_kernel<S, Platform>>(
-      context, {blocks, S::kThreads, pass.stages * kStageBytes + kControlBytes, /*overlap=*/true},
-      p, pass, typename Platform::Maps(p));
+      context,
+      {blocks, S::kThreads, pass.stages * pass.stage_bytes + kControlBytes, /*overlap=*/true}, p,
+      pass, typename Platform::Maps(p));
 }
 
 }  // namespace dk::delta_rule::chunked

@@ -89,6 +89,7 @@ class Scanner {
         return recalled.x[j][i] * output_factors.get(j, i) + within.x[j][i];
       });
       if constexpr (S::kNarrowRange) output.scale(1.0F / scale_);
+      __syncwarp();  // Other lanes have read the values that these replace.
       Mma::store_transposed(stage.v, column_, cuda::round_to<T>(output));
     }
     Mma::template wait<0>(state_);

@@ -113,17 +113,18 @@ __device__ __forceinline__ void solve_blocks(Stage<S>& stage, const Block (&l)[2
   const Block b =
       Block::generate([&](int j, int i) { return j > i / 2 ? 0.0F : spare(1, j, i / 2)[i % 2]; });
 
+  // With a repeated key, the entries of A and B nearly cancel, so they must not be rounded.
   Block bridge = {};  // (-L[1][0] A)^T
   Block below = {};
   Block output[2][2] = {};
-  cuda::add_row_products(bridge, a_transposed,
-                         Block::generate([&](int j, int i) { return -l[1][0].x[j][i]; }));
+  cuda::add_row_products<true>(bridge, a_transposed,
+                               Block::generate([&](int j, int i) { return -l[1][0].x[j][i]; }));
   if constexpr (kQueries) {
     cuda::add_row_products(output[1][1], p[1][1], transposed(1));
     cuda::add_row_products(output[0][0], p[0][0], a_transposed);
     cuda::add_row_products(output[1][0], p[1][0], a_transposed);
   }
-  cuda::add_row_products(below, b, bridge);
+  cuda::add_row_products<true>(below, b, bridge);
   if constexpr (kQueries) cuda::add_row_products(output[1][0], output[1][1], bridge);
 
 #pragma unroll

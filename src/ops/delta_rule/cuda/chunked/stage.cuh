@@ -65,7 +65,7 @@ struct GateTiles : ChannelTiles<S> {
     TokenTile<S, S::kKeys> g;
     cuda::SharedTile<float, S::kTokens, S::kKeys> wide_g;
   };
-  TokenTile<S, S::kValues> write;
+  TokenTile<S, S::kValues> write;  // Last, so that a call without it can leave it out.
 };
 
 // Optional tiles come by inheritance: nvcc 13.0 gets the size of such a struct wrong on the device
