@@ -45,6 +45,9 @@ def interleaved_times(rotations: Sequence[Rotation], seconds: float) -> list[flo
     def time_per_call(calls: Rotation) -> float:
         if len(rotations) > 1:
             _settle()
+        if len(calls) > 1:
+            # Short calls would show the cores waking, and the last contender's data in the cache.
+            _wall_time(calls)
         return _wall_time(calls) / len(calls)
 
     # A sample lasts 10 ms or more, which hides the cost of waking the threads.

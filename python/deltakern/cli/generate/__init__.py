@@ -26,6 +26,9 @@ def run(options: argparse.Namespace) -> int:
     dtype = options.dtype or ("bfloat16" if device == "cuda" else "float32")
     if options.threads:
         torch.set_num_threads(options.threads)
+    if device == "cuda":
+        # cuDNN's attention builds a plan for each new length, and decoding has one for each token.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     # Its warnings here are advice to install other kernel libraries.
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
