@@ -145,3 +145,14 @@ def test_from_refuses_other_files(tmp_path, capsys, content):
     assert main(["bench", "--from", str(tmp_path / "x.json")]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "x.json" in line
+
+
+@pytest.mark.parametrize(("key", "value"), [("floor", None), ("limit", "n/a"), ("name", 3)])
+def test_from_names_a_value_of_the_wrong_type(tmp_path, capsys, key, value):
+    path = tmp_path / "x.json"
+    results.save(run(row("gdn-a", entry("deltakern", mild=10))), path)
+    document = json.loads(path.read_text())
+    document["rows"][0][key] = value
+    path.write_text(json.dumps(document))
+    assert main(["bench", "--from", str(path)]) == 2
+    assert f"{key} is {value!r}" in capsys.readouterr().err

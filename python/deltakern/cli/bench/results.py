@@ -5,7 +5,8 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
 from deltakern.cli.errors import UsageError, one_line
 
@@ -121,11 +122,27 @@ def load(path: Path) -> Run:
     try:
         document = json.loads(path.read_text(encoding="utf-8"))
         if document["format"] != FORMAT:
-            raise UsageError(f"{path} has format {document['format']}; this version reads {FORMAT}")
+            raise UsageError(f"{path} has format {document['format']!r}, not {FORMAT}")
         rows = [_row(**row) for row in document["rows"]]
-        return Run(Machine(**document["machine"]), document["date"], document["versions"], rows)
+        run = Run(Machine(**document["machine"]), document["date"], document["versions"], rows)
+        _check_types(run, Run, "the file")
+        return run
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"{path} is not a result of deltakern bench ({one_line(error)})") from None
+
+
+def _check_types(value: Any, kind: Any, name: str) -> None:
+    """Raises TypeError unless `value`, and all that it holds, is of the annotated `kind`."""
+    origin = get_origin(kind)
+    kinds = get_args(kind) if origin in (Union, UnionType) else (origin or kind,)
+    if not isinstance(value, (*kinds, int) if float in kinds else kinds):
+        raise TypeError(f"{name} is {value!r}")
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_types(item, get_args(kind)[-1], name)
+    elif dataclasses.is_dataclass(value):
+        for member in dataclasses.fields(value):
+            _check_types(getattr(value, member.name), member.type, member.name)
 
 
 def _row(entries: list[Any], not_run_here: list[Any], **rest: Any) -> RowResult:
