@@ -3,6 +3,8 @@
 #include <utility>
 #include <vector>
 
+#include "deltakern/runtime.h"
+
 namespace dk::python {
 namespace {
 

@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "deltakern/deltakern.h"
+#include "deltakern/base.h"
 
 namespace dk::python {
 

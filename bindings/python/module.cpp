@@ -6,6 +6,7 @@
 
 #include "bindings.h"
 #include "call.h"
+#include "deltakern/runtime.h"
 
 namespace dk::python {
 namespace {

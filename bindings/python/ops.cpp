@@ -2,6 +2,8 @@
 // python/deltakern/torch.
 #include "bindings.h"
 #include "call.h"
+#include "deltakern/causal_conv.h"
+#include "deltakern/delta_rule.h"
 
 namespace dk::python {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <dlpack/dlpack.h>
 
-#include "deltakern/deltakern.h"
+#include "deltakern/base.h"
 
 namespace dk::python {
 

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstdlib>
 
+#include "deltakern/runtime.h"
 #include "errors.h"
 
 namespace dk::python {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "deltakern/deltakern.h"
+#include "deltakern/base.h"
 
 namespace dk::python {
 

@@ -10,6 +10,7 @@
 #include "core/fallback.h"
 #include "core/registry.h"
 #include "core/structs.h"
+#include "deltakern/runtime.h"
 
 namespace dk::abi {
 namespace {

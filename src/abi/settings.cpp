@@ -6,6 +6,7 @@
 #include "core/profile.h"
 #include "core/shared_state.h"
 #include "core/structs.h"
+#include "deltakern/runtime.h"
 #include "platform/cpu/threads.h"
 
 using dk::abi::guard;

@@ -1,7 +1,7 @@
 // Turns the library's exceptions into a status and a message.
 #pragma once
 
-#include "deltakern/deltakern.h"
+#include "deltakern/base.h"
 
 namespace dk::abi {
 

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "core/portable.h"
-#include "deltakern/deltakern.h"
+#include "deltakern/base.h"
 
 namespace dk {
 

@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "deltakern/deltakern.h"
+#include "deltakern/base.h"
 
 namespace dk {
 

@@ -3,6 +3,7 @@
 
 #include "core/selection.h"
 #include "core/setting.h"
+#include "deltakern/runtime.h"
 
 namespace dk {
 

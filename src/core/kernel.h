@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "deltakern/deltakern.h"
+#include "deltakern/base.h"
 
 namespace dk {
 

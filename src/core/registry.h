@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/op.h"
+#include "deltakern/runtime.h"
 
 namespace dk {
 

@@ -1,4 +1,6 @@
 // Repeated calls, threads, fork, streams, graphs and devices, for the kernels of every op.
+#include "deltakern/runtime.h"
+
 #include <sys/wait.h>
 #include <unistd.h>
 

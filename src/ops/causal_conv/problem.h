@@ -1,10 +1,11 @@
-// A validated call of the causal convolution. deltakern.h has the formula.
+// A validated call of the causal convolution. deltakern/causal_conv.h has the formula.
 #pragma once
 
 #include <cstdint>
 
 #include "core/sequences.h"
 #include "core/view.h"
+#include "deltakern/causal_conv.h"
 
 namespace dk::causal_conv {
 

@@ -1,10 +1,11 @@
-// A validated call of the delta rule. deltakern.h has the formula.
+// A validated call of the delta rule. deltakern/delta_rule.h has the formula.
 #pragma once
 
 #include <cstdint>
 
 #include "core/sequences.h"
 #include "core/view.h"
+#include "deltakern/delta_rule.h"
 
 namespace dk::delta_rule {
 

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "deltakern/causal_conv.h"
 #include "support/call.h"
 
 namespace dk::test {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "deltakern/delta_rule.h"
 #include "support/call.h"
 
 namespace dk::test {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "deltakern/deltakern.h"
+#include "deltakern/base.h"
 
 namespace dk::test {
 

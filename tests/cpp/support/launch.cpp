@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "deltakern/runtime.h"
+
 namespace dk::test {
 namespace {
 

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "deltakern/deltakern.h"
+#include "deltakern/base.h"
 
 namespace dk::test {
 

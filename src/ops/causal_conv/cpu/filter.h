@@ -2,7 +2,7 @@
 // tokens. Both round alike.
 #pragma once
 
-#include "deltakern/deltakern.h"
+#include "deltakern/causal_conv.h"
 #include "platform/cpu/simd_math.h"
 
 namespace dk::causal_conv::DK_ISA {

@@ -1,0 +1,21 @@
+// The rows of this op's kernel table. Each is defined beside its kernel.
+#pragma once
+
+#include "core/kernel.h"
+#include "ops/delta_rule_backward/problem.h"
+
+namespace dk {
+struct Op;
+}  // namespace dk
+
+namespace dk::delta_rule::backward {
+
+extern const Kernel<Problem> kCudaHopper;
+extern const Kernel<Problem> kCudaChunked;
+extern const Kernel<Problem> kCudaRecurrent;
+extern const Kernel<Problem> kReference;
+
+// The op's name and table, for dispatch.
+extern Op op;
+
+}  // namespace dk::delta_rule::backward
