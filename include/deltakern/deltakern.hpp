@@ -64,6 +64,10 @@ inline void run(const dk_delta_rule_args& args, const dk_call& call = make<dk_ca
   check(dk_delta_rule(&args, &call));
 }
 
+inline void run(const dk_delta_rule_backward_args& args, const dk_call& call = make<dk_call>()) {
+  check(dk_delta_rule_backward(&args, &call));
+}
+
 inline void run(const dk_delta_rule_summary_args& args, const dk_call& call = make<dk_call>()) {
   check(dk_delta_rule_summary(&args, &call));
 }
@@ -85,6 +89,12 @@ struct Plan {
 inline Plan plan(const dk_delta_rule_args& args, const dk_call& call = make<dk_call>()) {
   auto result = make<dk_plan>();
   check(dk_delta_rule_plan(&args, &call, &result));
+  return Plan(result);
+}
+
+inline Plan plan(const dk_delta_rule_backward_args& args, const dk_call& call = make<dk_call>()) {
+  auto result = make<dk_plan>();
+  check(dk_delta_rule_backward_plan(&args, &call, &result));
   return Plan(result);
 }
 

@@ -1,21 +1,48 @@
 // The entry points of the ops. A new op adds its two functions and an entry in `all_ops`.
 #include "abi/ops.h"
 
+#include <type_traits>
+
 #include "abi/platforms.h"
 #include "abi/status.h"
 #include "core/dispatch.h"
 #include "core/structs.h"
 #include "ops/causal_conv/kernels.h"
 #include "ops/delta_rule/kernels.h"
+#include "ops/delta_rule_backward/kernels.h"
 #include "ops/delta_rule_summary/kernels.h"
 
 namespace dk::abi {
 namespace {
 
+// An op's arguments at this library's sizes, which is what validation and outside kernels get.
+template <class Args>
+struct SizedArgs {
+  explicit SizedArgs(const Args* given) : args(read_struct("args", given)) {}
+
+  Args args;
+};
+
+// A backward pass points to its forward call, which is copied as well.
+template <class Args>
+requires requires(Args args) { args.forward; }
+struct SizedArgs<Args> {
+  explicit SizedArgs(const Args* given)
+      : args(read_struct("args", given)), forward(read_struct("forward", args.forward)) {
+    args.forward = &forward;
+  }
+  SizedArgs(const SizedArgs&) = delete;
+  SizedArgs& operator=(const SizedArgs&) = delete;
+
+  Args args;
+  std::remove_cvref_t<decltype(*Args::forward)> forward;
+};
+
 // Validates a call and hands it to `action`, with the tensors' device current.
 template <auto kValidate, class Args, class Action>
 void with_call(const Args* given_args, const dk_call* given_call, Action action) {
-  const Args args = read_struct("args", given_args);
+  const SizedArgs<Args> sized(given_args);
+  const Args& args = sized.args;
   const dk_call options =
       given_call != nullptr ? read_struct("call", given_call) : dk_call{sizeof(dk_call)};
   const auto problem = kValidate(args);
@@ -44,7 +71,8 @@ dk_status plan_op(const Op& op, const Args* args, const dk_call* options, dk_pla
 }  // namespace
 
 std::span<Op* const> all_ops() {
-  static constexpr Op* kOps[] = {&delta_rule::op, &delta_rule::summary::op, &causal_conv::op};
+  static constexpr Op* kOps[] = {&delta_rule::op, &delta_rule::backward::op,
+                                 &delta_rule::summary::op, &causal_conv::op};
   return kOps;
 }
 
@@ -59,6 +87,16 @@ dk_status dk_delta_rule(const dk_delta_rule_args* args, const dk_call* call) {
 
 dk_status dk_delta_rule_plan(const dk_delta_rule_args* args, const dk_call* call, dk_plan* plan) {
   return plan_op<dk::delta_rule::validate>(dk::delta_rule::op, args, call, plan);
+}
+
+dk_status dk_delta_rule_backward(const dk_delta_rule_backward_args* args, const dk_call* call) {
+  return run_op<dk::delta_rule::backward::validate>(dk::delta_rule::backward::op, args, call);
+}
+
+dk_status dk_delta_rule_backward_plan(const dk_delta_rule_backward_args* args, const dk_call* call,
+                                      dk_plan* plan) {
+  return plan_op<dk::delta_rule::backward::validate>(dk::delta_rule::backward::op, args, call,
+                                                     plan);
 }
 
 dk_status dk_delta_rule_summary(const dk_delta_rule_summary_args* args, const dk_call* call) {

@@ -72,7 +72,7 @@ class Arguments {
   void check_device(const char* name, const dk_tensor& tensor);
   void check_writable(const char* in_place);
 
-  std::array<Footprint, 24> footprints_;  // The non-empty tensors. Left unset past `count_`.
+  std::array<Footprint, 32> footprints_;  // The non-empty tensors. Left unset past `count_`.
   size_t count_ = 0;
   dk_device device_ = {};
   const char* device_source_ = nullptr;

@@ -89,8 +89,7 @@ TEST_F(OutsideKernel, BadRegistrationsAreRefusedWithoutARelease) {
       {"does not have yet, got 'reference'", [](dk_kernel& k) { k.name = "reference"; }},
       {"name: expected", [](dk_kernel& k) { k.name = nullptr; }},
       {"name: expected", [](dk_kernel& k) { k.name = "a: b"; }},
-      {"op: expected one of delta_rule, delta_rule_summary, causal_conv",
-       [](dk_kernel& k) { k.op = "conv"; }},
+      {"op: expected one of delta_rule, ", [](dk_kernel& k) { k.op = "conv"; }},
       {"backend: expected", [](dk_kernel& k) { k.backend = "auto"; }},
       {"backend: expected", [](dk_kernel& k) { k.backend = nullptr; }},
       {"run: expected", [](dk_kernel& k) { k.run = nullptr; }}};

@@ -116,23 +116,19 @@ void read_gates(const dk_delta_rule_args& args, Arguments& arguments, Problem& p
 }
 
 void read_states_and_output(const dk_delta_rule_args& args, Arguments& arguments, Problem& p) {
-  const bool value_first = args.state_layout == DK_STATE_VK;
-  const Expected state = {
-      kFloating,
-      value_first ? "slots, Hv, V, K" : "slots, Hv, K, V",
-      {expected_slots(p.sequences), p.value_heads, value_first ? p.value_dim : p.key_dim,
-       value_first ? p.key_dim : p.value_dim}};
-  arguments.input(p.initial_state, "initial_state", args.initial_state, state);
+  read_state(p.initial_state, {"initial_state", args.initial_state}, args.state_layout, arguments,
+             p);
   require("o", args.o);
   arguments.output(p.o, "o", args.o,
                    {dtype_of("q", p.q),
                     "B, T, Hv, V",
                     {p.sequences.batch, p.sequences.tokens, p.value_heads, p.value_dim}});
-  arguments.output(p.final_state, "final_state", args.final_state, state, "initial_state");
-  if (value_first) {
-    std::swap(p.initial_state.stride[2], p.initial_state.stride[3]);
-    std::swap(p.final_state.stride[2], p.final_state.stride[3]);
-  }
+  read_state(p.final_state,
+             {.name = "final_state",
+              .tensor = args.final_state,
+              .output = true,
+              .in_place = "initial_state"},
+             args.state_layout, arguments, p);
   attach_states(p.sequences, arguments, args.initial_state, args.final_state);
 }
 
@@ -146,6 +142,24 @@ void read_inputs(const dk_delta_rule_args& args, const char* q_name, Arguments& 
   read_gate_options(args, p);
   read_gates(args, arguments, p);
   check_enum("state_layout", args.state_layout, {"DK_STATE_KV", "DK_STATE_VK"});
+}
+
+void read_state(View<4>& view, const StateArgument& state, dk_state_layout layout,
+                Arguments& arguments, const Problem& p) {
+  const bool value_first = layout == DK_STATE_VK;
+  const char* pool_axes = value_first ? "slots, Hv, V, K" : "slots, Hv, K, V";
+  const char* sequence_axes = value_first ? "N, Hv, V, K" : "N, Hv, K, V";
+  const Expected expected = {
+      kFloating,
+      state.per_sequence ? sequence_axes : pool_axes,
+      {state.per_sequence ? p.sequences.count : expected_slots(p.sequences), p.value_heads,
+       value_first ? p.value_dim : p.key_dim, value_first ? p.key_dim : p.value_dim}};
+  if (state.output) {
+    arguments.output(view, state.name, state.tensor, expected, state.in_place);
+  } else {
+    arguments.input(view, state.name, state.tensor, expected);
+  }
+  if (value_first) std::swap(view.stride[2], view.stride[3]);
 }
 
 Problem validate(const dk_delta_rule_args& args) {

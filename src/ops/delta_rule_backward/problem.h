@@ -22,7 +22,7 @@ struct Problem {
   bool dt_bias_per_channel = false;
 };
 
-// The only validation of this op. Throws Error.
+// The only validation of this op. `args.forward` has passed read_struct. Throws Error.
 Problem validate(const dk_delta_rule_backward_args& args);
 
 }  // namespace dk::delta_rule::backward

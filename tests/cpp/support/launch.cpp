@@ -28,7 +28,8 @@ std::vector<KernelRow> kernel_rows(const std::string& op, const std::string& bac
   for (size_t i = 0; i < dk_kernel_count(); ++i) {
     dk_kernel_info info = {.struct_size = sizeof(info)};
     if (dk_get_kernel_info(i, &info) != DK_OK) throw std::runtime_error(dk_last_error());
-    const bool wanted = op.empty() ? std::string(info.op) != "delta_rule_summary" : op == info.op;
+    const std::string name = info.op;
+    const bool wanted = op.empty() ? name == "delta_rule" || name == "causal_conv" : op == name;
     if (!wanted || (!backend.empty() && backend != info.backend)) continue;
     KernelRow row{info.op, info.name, info.backend,
                   info.unavailable != nullptr ? info.unavailable : ""};

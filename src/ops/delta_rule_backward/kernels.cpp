@@ -1,0 +1,19 @@
+#include "ops/delta_rule_backward/kernels.h"
+
+#include "core/op.h"
+
+namespace dk::delta_rule::backward {
+namespace {
+
+// Best first. Each device's rows end with one that takes every call.
+// clang-format off
+constexpr Row* kTable[] = {
+    &row<kReference>,
+};
+// clang-format on
+
+}  // namespace
+
+constinit Op op = {.name = "delta_rule_backward", .built_in = kTable};
+
+}  // namespace dk::delta_rule::backward
