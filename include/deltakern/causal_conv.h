@@ -1,4 +1,4 @@
-/* The causal convolution. */
+/* The causal convolution and its gradients. */
 #ifndef DELTAKERN_CAUSAL_CONV_H_
 #define DELTAKERN_CAUSAL_CONV_H_
 
@@ -48,6 +48,35 @@ typedef struct dk_causal_conv_args {
 DK_API dk_status dk_causal_conv(const dk_causal_conv_args* args, const dk_call* call);
 DK_API dk_status dk_causal_conv_plan(const dk_causal_conv_args* args, const dk_call* call,
                                      dk_plan* plan);
+
+/* The gradients of a dk_causal_conv call. The sums are recomputed, so the forward call keeps
+ * nothing. The same call gives the same bits. It may need a workspace on any device.
+ *
+ * A gradient has the shape of its tensor, and is overwritten, not added to. Those of y, x and
+ * residual have x's dtype; the others may have any floating dtype. Tokens of no sequence, and
+ * padding sequences, get zeros. `grad_y` is not used there, nor where the id is negative.
+ *
+ * State gradients have one row per sequence, not per slot. `grad_initial_state` is that of the
+ * state which the sequence started from, be it zeros.
+ */
+typedef struct dk_causal_conv_backward_args {
+  size_t struct_size;
+  /* The forward call, its inputs unchanged. `residual`, `y`, `final_state` and write slots are not
+   * used, and `ring_positions` is refused. */
+  const dk_causal_conv_args* forward;
+  const dk_tensor* grad_y;           /* Required with `weight`, and refused without. */
+  const dk_tensor* grad_final_state; /* [N, D, S]. NULL: zeros. Required without `weight`. */
+  const dk_tensor* grad_x;           /* Out and optional, as are all that follow. */
+  const dk_tensor* grad_weight;
+  const dk_tensor* grad_bias;          /* Refused without `bias`. */
+  const dk_tensor* grad_residual;      /* grad_y where it is used, else zeros. */
+  const dk_tensor* grad_initial_state; /* [N, D, S]. Without `initial_state`, any S >= W - 1. */
+} dk_causal_conv_backward_args;
+
+DK_API dk_status dk_causal_conv_backward(const dk_causal_conv_backward_args* args,
+                                         const dk_call* call);
+DK_API dk_status dk_causal_conv_backward_plan(const dk_causal_conv_backward_args* args,
+                                              const dk_call* call, dk_plan* plan);
 
 #ifdef __cplusplus
 } /* extern "C" */

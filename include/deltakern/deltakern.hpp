@@ -76,6 +76,10 @@ inline void run(const dk_causal_conv_args& args, const dk_call& call = make<dk_c
   check(dk_causal_conv(&args, &call));
 }
 
+inline void run(const dk_causal_conv_backward_args& args, const dk_call& call = make<dk_call>()) {
+  check(dk_causal_conv_backward(&args, &call));
+}
+
 // A dk_plan that owns its strings.
 struct Plan {
   explicit Plan(const dk_plan& plan)
@@ -107,6 +111,12 @@ inline Plan plan(const dk_delta_rule_summary_args& args, const dk_call& call = m
 inline Plan plan(const dk_causal_conv_args& args, const dk_call& call = make<dk_call>()) {
   auto result = make<dk_plan>();
   check(dk_causal_conv_plan(&args, &call, &result));
+  return Plan(result);
+}
+
+inline Plan plan(const dk_causal_conv_backward_args& args, const dk_call& call = make<dk_call>()) {
+  auto result = make<dk_plan>();
+  check(dk_causal_conv_backward_plan(&args, &call, &result));
   return Plan(result);
 }
 

@@ -8,6 +8,7 @@
 #include "core/dispatch.h"
 #include "core/structs.h"
 #include "ops/causal_conv/kernels.h"
+#include "ops/causal_conv_backward/kernels.h"
 #include "ops/delta_rule/kernels.h"
 #include "ops/delta_rule_backward/kernels.h"
 #include "ops/delta_rule_summary/kernels.h"
@@ -72,7 +73,7 @@ dk_status plan_op(const Op& op, const Args* args, const dk_call* options, dk_pla
 
 std::span<Op* const> all_ops() {
   static constexpr Op* kOps[] = {&delta_rule::op, &delta_rule::backward::op,
-                                 &delta_rule::summary::op, &causal_conv::op};
+                                 &delta_rule::summary::op, &causal_conv::op, &causal_conv::backward::op};
   return kOps;
 }
 
@@ -114,4 +115,14 @@ dk_status dk_causal_conv(const dk_causal_conv_args* args, const dk_call* call) {
 
 dk_status dk_causal_conv_plan(const dk_causal_conv_args* args, const dk_call* call, dk_plan* plan) {
   return plan_op<dk::causal_conv::validate>(dk::causal_conv::op, args, call, plan);
+}
+
+dk_status dk_causal_conv_backward(const dk_causal_conv_backward_args* args, const dk_call* call) {
+  return run_op<dk::causal_conv::backward::validate>(dk::causal_conv::backward::op, args, call);
+}
+
+dk_status dk_causal_conv_backward_plan(const dk_causal_conv_backward_args* args,
+                                       const dk_call* call, dk_plan* plan) {
+  return plan_op<dk::causal_conv::backward::validate>(dk::causal_conv::backward::op, args, call,
+                                                      plan);
 }

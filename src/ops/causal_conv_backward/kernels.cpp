@@ -1,0 +1,20 @@
+#include "ops/causal_conv_backward/kernels.h"
+
+#include "core/op.h"
+
+namespace dk::causal_conv::backward {
+namespace {
+
+// Best first. Each device's rows end with one that takes every call.
+// clang-format off
+constexpr Row* kTable[] = {
+    &row<kCpuGeneral>,
+    &row<kReference>,
+};
+// clang-format on
+
+}  // namespace
+
+constinit Op op = {.name = "causal_conv_backward", .built_in = kTable};
+
+}  // namespace dk::causal_conv::backward
