@@ -49,7 +49,8 @@ enum {
   DK_FLOAT64 = 4,
   DK_INT32 = 5,
   DK_INT64 = 6,
-  DK_BOOL = 7 /* One byte; any value but 0 is true. */
+  DK_BOOL = 7, /* One byte; any value but 0 is true. */
+  DK_UINT32 = 8
 };
 
 typedef int32_t dk_device_type;

@@ -16,7 +16,7 @@ constexpr int64_t kLargestSize = int64_t{1} << 56;
 [[noreturn]] __attribute__((cold)) void fail_dtype(const char* name, dk_dtype dtype,
                                                    DTypes expected) {
   std::string names;
-  for (dk_dtype allowed = DK_FLOAT32; allowed <= DK_BOOL; ++allowed) {
+  for (dk_dtype allowed = DK_FLOAT32; allowed <= DK_UINT32; ++allowed) {
     if ((expected.mask >> allowed & 1U) != 0) append_item(names, describe_dtype(allowed));
   }
   const std::string wanted = expected.source == nullptr
@@ -84,7 +84,7 @@ Reach measure(const char* name, const dk_tensor& tensor, const Expected& expecte
 
 void* Arguments::add(const char* name, const dk_tensor& tensor, const Expected& expected,
                      std::span<int64_t> strides) {
-  if (tensor.dtype < DK_FLOAT32 || tensor.dtype > DK_BOOL ||
+  if (tensor.dtype < DK_FLOAT32 || tensor.dtype > DK_UINT32 ||
       (expected.dtypes.mask >> tensor.dtype & 1U) == 0) {
     fail_dtype(name, tensor.dtype, expected.dtypes);
   }

@@ -8,8 +8,8 @@ namespace dk {
 
 std::string describe_dtype(dk_dtype dtype) {
   constexpr std::array kNames = {"float32", "bfloat16", "float16", "float64",
-                                 "int32",   "int64",    "bool"};
-  if (dtype < DK_FLOAT32 || dtype > DK_BOOL) return concat("unknown dtype ", dtype);
+                                 "int32",   "int64",    "bool",    "uint32"};
+  if (dtype < DK_FLOAT32 || dtype > DK_UINT32) return concat("unknown dtype ", dtype);
   return kNames[dtype - DK_FLOAT32];
 }
 

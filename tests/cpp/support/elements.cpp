@@ -17,6 +17,7 @@ void with_type(dk_dtype dtype, Visit visit) {
   if (dtype == DK_INT32) visit(int32_t{});
   if (dtype == DK_INT64) visit(int64_t{});
   if (dtype == DK_BOOL) visit(uint8_t{});
+  if (dtype == DK_UINT32) visit(uint32_t{});
 }
 
 template <class T>
@@ -40,8 +41,8 @@ DK_INLINE double widen(T element) {
 }  // namespace
 
 const char* name_of_dtype(dk_dtype dtype) {
-  constexpr const char* kNames[] = {"none", "fp32",  "bf16",  "fp16",
-                                    "fp64", "int32", "int64", "bool"};
+  constexpr const char* kNames[] = {"none",  "fp32",  "bf16", "fp16",  "fp64",
+                                    "int32", "int64", "bool", "uint32"};
   return kNames[dtype];
 }
 
