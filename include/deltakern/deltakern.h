@@ -15,6 +15,7 @@
 #include "deltakern/base.h"
 #include "deltakern/causal_conv.h"
 #include "deltakern/delta_rule.h"
+#include "deltakern/gated_norm.h"
 #include "deltakern/runtime.h"
 
 #endif /* DELTAKERN_DELTAKERN_H_ */

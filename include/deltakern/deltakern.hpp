@@ -80,6 +80,14 @@ inline void run(const dk_causal_conv_backward_args& args, const dk_call& call = 
   check(dk_causal_conv_backward(&args, &call));
 }
 
+inline void run(const dk_gated_norm_args& args, const dk_call& call = make<dk_call>()) {
+  check(dk_gated_norm(&args, &call));
+}
+
+inline void run(const dk_gated_norm_backward_args& args, const dk_call& call = make<dk_call>()) {
+  check(dk_gated_norm_backward(&args, &call));
+}
+
 // A dk_plan that owns its strings.
 struct Plan {
   explicit Plan(const dk_plan& plan)
@@ -117,6 +125,18 @@ inline Plan plan(const dk_causal_conv_args& args, const dk_call& call = make<dk_
 inline Plan plan(const dk_causal_conv_backward_args& args, const dk_call& call = make<dk_call>()) {
   auto result = make<dk_plan>();
   check(dk_causal_conv_backward_plan(&args, &call, &result));
+  return Plan(result);
+}
+
+inline Plan plan(const dk_gated_norm_args& args, const dk_call& call = make<dk_call>()) {
+  auto result = make<dk_plan>();
+  check(dk_gated_norm_plan(&args, &call, &result));
+  return Plan(result);
+}
+
+inline Plan plan(const dk_gated_norm_backward_args& args, const dk_call& call = make<dk_call>()) {
+  auto result = make<dk_plan>();
+  check(dk_gated_norm_backward_plan(&args, &call, &result));
   return Plan(result);
 }
 

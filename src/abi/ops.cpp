@@ -12,6 +12,8 @@
 #include "ops/delta_rule/kernels.h"
 #include "ops/delta_rule_backward/kernels.h"
 #include "ops/delta_rule_summary/kernels.h"
+#include "ops/gated_norm/kernels.h"
+#include "ops/gated_norm_backward/kernels.h"
 
 namespace dk::abi {
 namespace {
@@ -72,8 +74,10 @@ dk_status plan_op(const Op& op, const Args* args, const dk_call* options, dk_pla
 }  // namespace
 
 std::span<Op* const> all_ops() {
-  static constexpr Op* kOps[] = {&delta_rule::op, &delta_rule::backward::op,
-                                 &delta_rule::summary::op, &causal_conv::op, &causal_conv::backward::op};
+  static constexpr Op* kOps[] = {
+      &delta_rule::op,          &delta_rule::backward::op,  &delta_rule::summary::op,
+      &causal_conv::op,         &causal_conv::backward::op, &gated_norm::op,
+      &gated_norm::backward::op};
   return kOps;
 }
 
@@ -125,4 +129,22 @@ dk_status dk_causal_conv_backward_plan(const dk_causal_conv_backward_args* args,
                                        const dk_call* call, dk_plan* plan) {
   return plan_op<dk::causal_conv::backward::validate>(dk::causal_conv::backward::op, args, call,
                                                       plan);
+}
+
+dk_status dk_gated_norm(const dk_gated_norm_args* args, const dk_call* call) {
+  return run_op<dk::gated_norm::validate>(dk::gated_norm::op, args, call);
+}
+
+dk_status dk_gated_norm_plan(const dk_gated_norm_args* args, const dk_call* call, dk_plan* plan) {
+  return plan_op<dk::gated_norm::validate>(dk::gated_norm::op, args, call, plan);
+}
+
+dk_status dk_gated_norm_backward(const dk_gated_norm_backward_args* args, const dk_call* call) {
+  return run_op<dk::gated_norm::backward::validate>(dk::gated_norm::backward::op, args, call);
+}
+
+dk_status dk_gated_norm_backward_plan(const dk_gated_norm_backward_args* args, const dk_call* call,
+                                      dk_plan* plan) {
+  return plan_op<dk::gated_norm::backward::validate>(dk::gated_norm::backward::op, args, call,
+                                                     plan);
 }

@@ -1,0 +1,20 @@
+#include "ops/gated_norm_backward/kernels.h"
+
+#include "core/op.h"
+
+namespace dk::gated_norm::backward {
+namespace {
+
+// Best first. Each device's rows end with one that takes every call.
+// clang-format off
+constexpr Row* kTable[] = {
+    &row<kCpuGeneral>,
+    &row<kReference>,
+};
+// clang-format on
+
+}  // namespace
+
+constinit Op op = {.name = "gated_norm_backward", .built_in = kTable};
+
+}  // namespace dk::gated_norm::backward
