@@ -12,6 +12,7 @@
 #ifndef DELTAKERN_DELTAKERN_H_
 #define DELTAKERN_DELTAKERN_H_
 
+#include "deltakern/affine_matmul.h"
 #include "deltakern/base.h"
 #include "deltakern/causal_conv.h"
 #include "deltakern/delta_rule.h"

@@ -88,6 +88,10 @@ inline void run(const dk_gated_norm_backward_args& args, const dk_call& call = m
   check(dk_gated_norm_backward(&args, &call));
 }
 
+inline void run(const dk_affine_matmul_args& args, const dk_call& call = make<dk_call>()) {
+  check(dk_affine_matmul(&args, &call));
+}
+
 // A dk_plan that owns its strings.
 struct Plan {
   explicit Plan(const dk_plan& plan)
@@ -137,6 +141,12 @@ inline Plan plan(const dk_gated_norm_args& args, const dk_call& call = make<dk_c
 inline Plan plan(const dk_gated_norm_backward_args& args, const dk_call& call = make<dk_call>()) {
   auto result = make<dk_plan>();
   check(dk_gated_norm_backward_plan(&args, &call, &result));
+  return Plan(result);
+}
+
+inline Plan plan(const dk_affine_matmul_args& args, const dk_call& call = make<dk_call>()) {
+  auto result = make<dk_plan>();
+  check(dk_affine_matmul_plan(&args, &call, &result));
   return Plan(result);
 }
 

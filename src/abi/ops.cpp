@@ -7,6 +7,7 @@
 #include "abi/status.h"
 #include "core/dispatch.h"
 #include "core/structs.h"
+#include "ops/affine_matmul/kernels.h"
 #include "ops/causal_conv/kernels.h"
 #include "ops/causal_conv_backward/kernels.h"
 #include "ops/delta_rule/kernels.h"
@@ -77,7 +78,7 @@ std::span<Op* const> all_ops() {
   static constexpr Op* kOps[] = {
       &delta_rule::op,          &delta_rule::backward::op,  &delta_rule::summary::op,
       &causal_conv::op,         &causal_conv::backward::op, &gated_norm::op,
-      &gated_norm::backward::op};
+      &gated_norm::backward::op, &affine_matmul::op};
   return kOps;
 }
 
@@ -147,4 +148,12 @@ dk_status dk_gated_norm_backward_plan(const dk_gated_norm_backward_args* args, c
                                       dk_plan* plan) {
   return plan_op<dk::gated_norm::backward::validate>(dk::gated_norm::backward::op, args, call,
                                                      plan);
+}
+
+dk_status dk_affine_matmul(const dk_affine_matmul_args* args, const dk_call* call) {
+  return run_op<dk::affine_matmul::validate>(dk::affine_matmul::op, args, call);
+}
+
+dk_status dk_affine_matmul_plan(const dk_affine_matmul_args* args, const dk_call* call, dk_plan* plan) {
+  return plan_op<dk::affine_matmul::validate>(dk::affine_matmul::op, args, call, plan);
 }

@@ -1,0 +1,161 @@
+// The product for a few tokens. Each task streams its own run of W's rows through the cache once.
+#include "ops/affine_matmul/cpu/dots.h"
+#include "platform/cpu/threads.h"
+
+namespace dk::affine_matmul::DK_ISA {
+namespace {
+
+// A multiple of every step, so that x can be padded once for all of them.
+constexpr int64_t kPadding = Codes<4>::kPerStep;
+
+// The tokens of one pass over W share this much scratch.
+constexpr int64_t kFloatsOfX = 40960;
+constexpr int64_t kMostPassTokens = 16;
+
+// Rows whose sums are stored together.
+constexpr int64_t kBatchRows = 64;
+
+// How the rows of W are read.
+struct Method {
+  Dot dot = dot_elements<float>;
+  void (*arrange)(const float* from, int64_t depth, float* to) = nullptr;  // For codes.
+  bool staged = true;  // Through load_weights, which takes every format.
+};
+
+template <int kBits>
+Method method_for_codes(const Problem& p) {
+  using C = Codes<kBits>;
+  if constexpr (C::kPerStep > 32) {
+    if (C::kPerStep > 1 << p.group_shift) return {C::template dot<false>, C::arrange, false};
+  }
+  return {C::template dot<true>, C::arrange, false};
+}
+
+Method method_for(const Problem& p) {
+  if (p.weight.stride[1] != 1) return {};
+  if (p.bits == 4) return method_for_codes<4>(p);
+  if (p.bits == 8) return method_for_codes<8>(p);
+  if (p.weight.dtype == DK_BFLOAT16) return {dot_elements<BFloat16>, nullptr, false};
+  if (p.weight.dtype == DK_FLOAT16) return {dot_elements<Float16>, nullptr, false};
+  return {.staged = p.weight.dtype != DK_FLOAT32};
+}
+
+class Task {
+ public:
+  Task(const Problem& p, cpu::Arena<float>& arena)
+      : p_(p),
+        method_(method_for(p)),
+        padded_depth_(round_up(p.depth, kPadding)),
+        x_stride_(method_.arrange != nullptr ? padded_depth_ / 4 * 5 : padded_depth_),
+        pass_tokens_(greater<int64_t>(
+            lesser(lesser(p.tokens, kMostPassTokens), kFloatsOfX / x_stride_), 1)),
+        group_stride_(round_up(p.groups(), kLanes)),
+        x_(arena.take(pass_tokens_ * x_stride_)),
+        staging_(arena.take(method_.staged              ? kDotRows * padded_depth_
+                            : method_.arrange != nullptr ? padded_depth_
+                                                         : 0)),
+        scales_(arena.take(kDotRows * group_stride_ + kLanes)),  // Loads run past the last group.
+        biases_(arena.take(kDotRows * group_stride_ + kLanes)),
+        sums_(arena.take(pass_tokens_ * kBatchRows)) {}
+
+  void multiply(int64_t first_row, int64_t end_row) const {
+    const cpu::Tile y = matrix(p_.y, p_.tokens, p_.rows);
+    for (int64_t token = 0; token < p_.tokens; token += pass_tokens_) {
+      const int64_t tokens = lesser(pass_tokens_, p_.tokens - token);
+      for (int64_t t = 0; t < tokens; ++t) load_token(token + t, x_ + t * x_stride_);
+      for (int64_t row = first_row; row < end_row; row += kBatchRows) {
+        const int64_t rows = lesser(kBatchRows, end_row - row);
+        for (int64_t i = 0; i < rows; i += kDotRows) {
+          Operands operands = load_rows(row + i, lesser<int64_t>(kDotRows, rows - i));
+          for (int64_t t = 0; t < tokens; ++t, operands.x += x_stride_) {
+            method_.dot(operands, sums_ + t * kBatchRows + i);
+          }
+        }
+        store_tile(y.part(token, tokens, row, rows), sums_, kBatchRows);
+      }
+    }
+  }
+
+ private:
+  void load_token(int64_t token, float* to) const {
+    float* plain = method_.arrange != nullptr ? staging_ : to;
+    memset(plain + padded_depth_ - kPadding, 0, kPadding * sizeof(float));
+    load_tile(matrix(p_.x, p_.tokens, p_.depth).part(token, 1, 0, p_.depth), plain, 0);
+    if (method_.arrange != nullptr) method_.arrange(plain, p_.depth, to);
+  }
+
+  // With fewer than kDotRows, the sums past `count` mean nothing.
+  DK_INLINE Operands load_rows(int64_t row, int64_t count) const {
+    const int64_t row_bytes = p_.weight.stride[0] * size_of(p_.weight.dtype);
+    Operands operands = {.length = method_.staged ? p_.depth : p_.row_length(),
+                         .ahead = method_.staged ? 0 : kDotRows * row_bytes,
+                         .x = x_,
+                         .scales = scales_,
+                         .biases = biases_,
+                         .group_stride = group_stride_,
+                         .group_shift = p_.group_shift};
+    for (int64_t i = 0; i < kDotRows; ++i) {
+      const int64_t held = lesser(i, count - 1);
+      operands.rows[i] = method_.staged ? staging_ + held * padded_depth_
+                                        : address_at(p_.weight.data, (row + held) * row_bytes);
+    }
+    if (method_.staged) {
+      for (int64_t column = 0; column < p_.depth; column += kStripColumns) {
+        load_weights(p_, row, count, column, staging_ + column, padded_depth_);
+      }
+    } else if (p_.bits != 0) {
+      load_groups(p_.scales, row, scales_);
+      load_groups(p_.biases, row, biases_);
+    }
+    return operands;
+  }
+
+  DK_INLINE void load_groups(const View<2>& view, int64_t row, float* to) const {
+    const cpu::Tile tile = matrix(view, p_.rows, p_.groups()).part(row, kDotRows, 0, p_.groups());
+    load_tile(tile, to, group_stride_);
+    // The next rows, if they follow on in memory.
+    const int64_t bytes = kDotRows * p_.groups() * size_of(view.dtype);
+    for (int64_t at = 0; at < bytes; at += kCacheLine) prefetch(tile.data, 2 * bytes + at);
+  }
+
+  const Problem& p_;
+  Method method_;
+  int64_t padded_depth_;
+  int64_t x_stride_;
+  int64_t pass_tokens_;
+  int64_t group_stride_;
+  float* x_;
+  float* staging_;  // Rows of W, or a token before it is arranged.
+  float* scales_;
+  float* biases_;
+  float* sums_;
+};
+
+// Each task arranges x for itself, so they are few: a whole number for each thread.
+int64_t task_count(const Problem& p, const Context& context) {
+  constexpr int64_t kLeastWeights = 1 << 16;
+  constexpr int64_t kAmpleWeights = 1 << 21;
+  const int64_t threads = cpu::thread_count(context);
+  const int64_t rows_of_least = ceil_div(kLeastWeights, p.depth);
+  if (p.rows < threads * rows_of_least) return ceil_div(p.rows, rows_of_least);
+  return threads * lesser<int64_t>(ceil_div(p.rows, threads * ceil_div(kAmpleWeights, p.depth)), 4);
+}
+
+}  // namespace
+
+size_t gemv_scratch_bytes(const Problem& p) {
+  cpu::Arena<float> arena;
+  const Task task(p, arena);
+  return arena.bytes();
+}
+
+void gemv(const Problem& p, const Context& context) {
+  const int64_t rows = round_up<int64_t>(ceil_div(p.rows, task_count(p, context)), kDotRows);
+  cpu::run_tasks(context, ceil_div(p.rows, rows), gemv_scratch_bytes(p),
+                 [&](int64_t i, void* scratch) {
+                   cpu::Arena<float> arena = {static_cast<float*>(scratch)};
+                   Task(p, arena).multiply(i * rows, lesser((i + 1) * rows, p.rows));
+                 });
+}
+
+}  // namespace dk::affine_matmul::DK_ISA

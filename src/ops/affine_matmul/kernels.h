@@ -1,0 +1,21 @@
+// The rows of this op's kernel table. Each is defined beside its kernel.
+#pragma once
+
+#include "core/kernel.h"
+#include "ops/affine_matmul/problem.h"
+
+namespace dk {
+struct Op;
+}  // namespace dk
+
+namespace dk::affine_matmul {
+
+extern const Kernel<Problem> kReference;
+
+// The reference for rows [first, end) of W.
+void multiply_in_float64(const Problem& p, int64_t first, int64_t end);
+
+// The op's name and table, for dispatch.
+extern Op op;
+
+}  // namespace dk::affine_matmul
