@@ -76,8 +76,8 @@ dk_status plan_op(const Op& op, const Args* args, const dk_call* options, dk_pla
 
 std::span<Op* const> all_ops() {
   static constexpr Op* kOps[] = {
-      &delta_rule::op,          &delta_rule::backward::op,  &delta_rule::summary::op,
-      &causal_conv::op,         &causal_conv::backward::op, &gated_norm::op,
+      &delta_rule::op,           &delta_rule::backward::op,  &delta_rule::summary::op,
+      &causal_conv::op,          &causal_conv::backward::op, &gated_norm::op,
       &gated_norm::backward::op, &affine_matmul::op};
   return kOps;
 }
@@ -154,6 +154,7 @@ dk_status dk_affine_matmul(const dk_affine_matmul_args* args, const dk_call* cal
   return run_op<dk::affine_matmul::validate>(dk::affine_matmul::op, args, call);
 }
 
-dk_status dk_affine_matmul_plan(const dk_affine_matmul_args* args, const dk_call* call, dk_plan* plan) {
+dk_status dk_affine_matmul_plan(const dk_affine_matmul_args* args, const dk_call* call,
+                                dk_plan* plan) {
   return plan_op<dk::affine_matmul::validate>(dk::affine_matmul::op, args, call, plan);
 }

@@ -27,10 +27,12 @@ class MatmulCall : public Call {
   explicit MatmulCall(const Case& given) : spec(given) {
     dtype = spec.dtype;
     const dk_dtype weight_dtype = spec.weight_dtype != 0 ? spec.weight_dtype : dtype;
-    output = Tensor(spec.output_dtype != 0 ? spec.output_dtype : dtype, {spec.tokens, spec.rows}, NAN);
-    description = concat(name_of_dtype(dtype), " x ", name_of_dtype(weight_dtype), " to ",
-                         name_of_dtype(output.dtype), " bits=", spec.bits, " group=",
-                         spec.group_size, " M=", spec.tokens, " N=", spec.rows, " K=", spec.depth);
+    output =
+        Tensor(spec.output_dtype != 0 ? spec.output_dtype : dtype, {spec.tokens, spec.rows}, NAN);
+    description =
+        concat(name_of_dtype(dtype), " x ", name_of_dtype(weight_dtype), " to ",
+               name_of_dtype(output.dtype), " bits=", spec.bits, " group=", spec.group_size,
+               " M=", spec.tokens, " N=", spec.rows, " K=", spec.depth);
     Random random(spec.tokens + 31 * spec.rows + 961 * spec.depth + spec.bits);
     x = Tensor(dtype, {spec.tokens, spec.depth});
     x.generate([&](int64_t) { return random.normal(); });
@@ -46,7 +48,8 @@ class MatmulCall : public Call {
     scales = Tensor(weight_dtype, {spec.rows, spec.depth / spec.group_size});
     scales.generate([&](int64_t) { return random.uniform(0.1, 0.3) * random.pick({-1, 1}) / top; });
     biases = scales;
-    biases.generate([&](int64_t i) { return -scales.values[i] * top * random.uniform(0.45, 0.55); });
+    biases.generate(
+        [&](int64_t i) { return -scales.values[i] * top * random.uniform(0.45, 0.55); });
   }
 
   [[nodiscard]] std::unique_ptr<Call> clone() const override {
@@ -198,7 +201,8 @@ TEST_P(AffineMatmul, EachTensorInTurnSpansNineGigabytes) {
     MatmulCall call({.tokens = tokens, .rows = 3, .depth = 64});
     for (Tensor* tensor : call.tensors()) {
       const int64_t stride = tensor->strides[0];
-      tensor->strides[0] = round_up<int64_t>(kBytes / size_of(tensor->dtype) / (tensor->shape[0] - 1), 64);
+      tensor->strides[0] =
+          round_up<int64_t>(kBytes / size_of(tensor->dtype) / (tensor->shape[0] - 1), 64);
       check(call);
       tensor->strides[0] = stride;
     }

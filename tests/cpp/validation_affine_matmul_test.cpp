@@ -32,8 +32,8 @@ class AffineMatmulValidation : public AbiFixture {
 };
 
 TEST_F(AffineMatmulValidation, CodesStraddleWordsAndAreUnsigned) {
-  words_[0] = 0x80000003;  // Code 0 is 3. Code 10 has 0b10 here,
-  words_[1] = 0x00000001;  // and its top bit here: 6.
+  words_[0] = 0x80000003;   // Code 0 is 3. Code 10 has 0b10 here,
+  words_[1] = 0x00000001;   // and its top bit here: 6.
   words_[11] = 0xe0000000;  // The last code of row 1 is 7.
   for (const dk_dtype dtype : {DK_UINT32, DK_INT32}) {
     weight_.dtype = dtype;

@@ -13,10 +13,10 @@ inline constexpr int kWordBits = 32;
 // Plain data, so it can be a CUDA kernel argument.
 struct Problem {
   dk_device device = {};
-  int64_t tokens = 0;  // M
-  int64_t rows = 0;    // N >= 1
-  int64_t depth = 0;   // K >= 1
-  int bits = 0;        // 0: dense
+  int64_t tokens = 0;   // M
+  int64_t rows = 0;     // N >= 1
+  int64_t depth = 0;    // K >= 1
+  int bits = 0;         // 0: dense
   int group_shift = 0;  // log2(group_size)
   bool constant_weights = false;
 

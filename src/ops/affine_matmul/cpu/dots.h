@@ -85,8 +85,8 @@ struct Codes {
     lane_group >>= o.group_shift;
     Floats totals[kDotRows] = {};
     const float* x = o.x;
-    const auto step = [&](int64_t word, const Words(&words)[kDotRows]) __attribute__((
-                          always_inline)) {
+    const auto step = [&](int64_t word, const Words(&words)[kDotRows])
+        __attribute__((always_inline)) {
       Floats partial[kDotRows];
       DK_UNROLL for (int j = 0; j < kPerWord; ++j) {
         const Floats factor = load(x + j * kLanes);

@@ -47,11 +47,11 @@ class Task {
         method_(method_for(p)),
         padded_depth_(round_up(p.depth, kPadding)),
         x_stride_(method_.arrange != nullptr ? padded_depth_ / 4 * 5 : padded_depth_),
-        pass_tokens_(greater<int64_t>(
-            lesser(lesser(p.tokens, kMostPassTokens), kFloatsOfX / x_stride_), 1)),
+        pass_tokens_(
+            greater<int64_t>(lesser(lesser(p.tokens, kMostPassTokens), kFloatsOfX / x_stride_), 1)),
         group_stride_(round_up(p.groups(), kLanes)),
         x_(arena.take(pass_tokens_ * x_stride_)),
-        staging_(arena.take(method_.staged              ? kDotRows * padded_depth_
+        staging_(arena.take(method_.staged               ? kDotRows * padded_depth_
                             : method_.arrange != nullptr ? padded_depth_
                                                          : 0)),
         scales_(arena.take(kDotRows * group_stride_ + kLanes)),  // Loads run past the last group.
