@@ -42,10 +42,11 @@ const char* as_text(nb::handle value) {
 
 }  // namespace
 
-Call::Call(const char* op, Framework& framework, nb::handle arguments)
+Call::Call(const char* op, Framework& framework, nb::handle arguments, const char* backend)
     : op_(op),
       framework_(framework),
       arguments_(arguments),
+      backend_(backend),
       outer_(std::exchange(thread_state().call, this)) {}
 
 Call::~Call() { thread_state().call = outer_; }
@@ -166,7 +167,7 @@ void Call::finish(const EntryPoints& op) {
   if (PyTuple_GetItem(arguments_.ptr(), 0) == Py_None) {
     raise(DK_ERROR_VALUE, std::string(op_) + ": " + names_[0] + ": expected a tensor, got none");
   }
-  dk_call call = {.struct_size = sizeof(dk_call)};
+  dk_call call = {.struct_size = sizeof(dk_call), .backend = backend_};
   call.error_flag = read_error_flag();
   call.kernel = read_kernel();
   call.flags = get_invariant() ? DK_CALL_INVARIANT : 0;

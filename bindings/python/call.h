@@ -24,7 +24,8 @@ struct EntryPoints {
 // next item, and raises with `name` if it does not fit. None gives nullptr.
 class Call {
  public:
-  Call(const char* op, Framework& framework, nb::handle arguments);
+  // `backend` is nullptr for the process's request.
+  Call(const char* op, Framework& framework, nb::handle arguments, const char* backend);
   ~Call();
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
@@ -34,9 +35,17 @@ class Call {
   int64_t integer(const char* name);
   bool flag(const char* name);
   int32_t choice(const char* name, std::initializer_list<const char*> values);  // Its index.
+  void skip(const char* name) { next(name); }  // An option that only shapes a new result.
 
   // Reads error_flag and kernel, which end every op's arguments, and runs.
-  void finish(const EntryPoints& op);
+  template <auto kPlan, auto kRun, class Args>
+  void finish(const Args& bound) {
+    finish({.args = &bound,
+            .plan = [](const void* args, const dk_call* call,
+                       dk_plan* plan) { return kPlan(static_cast<const Args*>(args), call, plan); },
+            .run = [](const void* args,
+                      const dk_call* call) { return kRun(static_cast<const Args*>(args), call); }});
+  }
 
   // For kernels written in Python: the innermost call on this thread, its arguments by name, and
   // a way for the exception being handled to cross the C ABI.
@@ -47,8 +56,9 @@ class Call {
   const char* keep_text(std::string text);
 
  private:
-  static constexpr size_t kMostArguments = 32;
+  static constexpr size_t kMostArguments = 64;
 
+  void finish(const EntryPoints& op);
   nb::handle next(const char* name);
   [[noreturn]] void refuse(dk_status status, const char* expected) const;
   int32_t* read_error_flag();
@@ -60,6 +70,7 @@ class Call {
   const char* op_;
   Framework& framework_;
   nb::handle arguments_;
+  const char* backend_;
   Call* outer_;
   size_t count_ = 0;
   // Indexed by position, and unset from `count_` on.

@@ -1,34 +1,52 @@
-// Fills each op's argument struct. The order of the reads is that of the op's schema in
-// python/deltakern/torch.
+// Fills each op's argument struct. The reads follow the op's `Operation` in
+// python/deltakern/torch: inputs, options, results. A backward pass's inputs are those of its
+// forward and then the gradients of its results.
 #include "bindings.h"
 #include "call.h"
 #include "deltakern/causal_conv.h"
 #include "deltakern/delta_rule.h"
+#include "deltakern/gated_norm.h"
 
 namespace dk::python {
 namespace {
 
-template <class Args, auto kPlan, auto kRun>
-EntryPoints entry_points(const Args& bound) {
-  return {.args = &bound,
-          .plan = [](const void* args, const dk_call* call,
-                     dk_plan* plan) { return kPlan(static_cast<const Args*>(args), call, plan); },
-          .run = [](const void* args,
-                    const dk_call* call) { return kRun(static_cast<const Args*>(args), call); }};
+template <class Args>
+Args make() {
+  return {.struct_size = sizeof(Args)};
 }
 
-dk_slots read_slot_tensors(Call& call) {
-  return {.struct_size = sizeof(dk_slots),
-          .read = call.tensor("read_slots"),
-          .write = call.tensor("write_slots"),
-          .fresh = call.tensor("fresh")};
-}
+// A forward call's arguments, and the struct that they point to.
+template <class Args>
+struct WithSlots : Args {
+  WithSlots() : Args(make<Args>()) {}
+  WithSlots(const WithSlots&) = delete;
+  WithSlots& operator=(const WithSlots&) = delete;
 
-const dk_slots* if_used(const dk_slots& slots) {
-  const bool used = slots.read != nullptr || slots.write != nullptr || slots.fresh != nullptr ||
-                    slots.first_valid != 0;
-  return used ? &slots : nullptr;
-}
+  // These end the inputs.
+  void read_sequences(Call& call) {
+    this->cu_seqlens = call.tensor("cu_seqlens");
+    own_slots.read = call.tensor("read_slots");
+    own_slots.write = call.tensor("write_slots");
+    own_slots.fresh = call.tensor("fresh");
+    this->initial_state = call.tensor("initial_state");
+  }
+
+  // This ends the options.
+  void read_first_valid_slot(Call& call) {
+    own_slots.first_valid = call.integer("first_valid_slot");
+    const bool used = own_slots.read != nullptr || own_slots.write != nullptr ||
+                      own_slots.fresh != nullptr || own_slots.first_valid != 0;
+    if (used) this->slots = &own_slots;
+  }
+
+  [[nodiscard]] const Args& args() const { return *this; }
+
+  dk_slots own_slots = make<dk_slots>();
+};
+
+// ---- Delta rule ----
+
+using DeltaRule = WithSlots<dk_delta_rule_args>;
 
 // The gates, which the delta rule and its summary share.
 template <class Args>
@@ -54,29 +72,53 @@ void read_rule_options(Call& call, Args& args) {
   args.head_order = call.choice("head_order", {"grouped", "tiled"});
 }
 
-void delta_rule(Framework& framework, const nb::tuple& arguments) {
-  Call call("delta_rule", framework, arguments);
-  dk_delta_rule_args args = {.struct_size = sizeof(dk_delta_rule_args)};
-  args.q = call.tensor("q");
-  args.k = call.tensor("k");
-  args.v = call.tensor("v");
-  read_gates(call, args);
-  args.cu_seqlens = call.tensor("cu_seqlens");
-  dk_slots slots = read_slot_tensors(call);
-  args.initial_state = call.tensor("initial_state");
-  args.scale = call.number("scale");
-  read_rule_options(call, args);
-  slots.first_valid = call.integer("first_valid_slot");
-  args.slots = if_used(slots);
-  args.o = call.tensor("out");
-  args.final_state = call.tensor("final_state");
-  call.finish(entry_points<dk_delta_rule_args, dk_delta_rule_plan, dk_delta_rule>(args));
+void read_inputs(Call& call, DeltaRule& rule) {
+  rule.q = call.tensor("q");
+  rule.k = call.tensor("k");
+  rule.v = call.tensor("v");
+  read_gates(call, rule);
+  rule.read_sequences(call);
 }
 
-void delta_rule_summary(Framework& framework, const nb::tuple& arguments) {
-  using Args = dk_delta_rule_summary_args;
-  Call call("delta_rule_summary", framework, arguments);
-  Args args = {.struct_size = sizeof(Args)};
+void read_options(Call& call, DeltaRule& rule) {
+  rule.scale = call.number("scale");
+  read_rule_options(call, rule);
+  rule.read_first_valid_slot(call);
+}
+
+void delta_rule(Call& call) {
+  DeltaRule rule;
+  read_inputs(call, rule);
+  read_options(call, rule);
+  rule.o = call.tensor("out");
+  rule.final_state = call.tensor("final_state");
+  call.finish<dk_delta_rule_plan, dk_delta_rule>(rule.args());
+}
+
+void delta_rule_backward(Call& call) {
+  DeltaRule rule;
+  auto args = make<dk_delta_rule_backward_args>();
+  args.forward = &rule;
+  read_inputs(call, rule);
+  args.grad_o = call.tensor("grad_out");
+  args.grad_final_state = call.tensor("grad_final_state");
+  read_options(call, rule);
+  args.grad_q = call.tensor("grad_q");
+  args.grad_k = call.tensor("grad_k");
+  args.grad_v = call.tensor("grad_v");
+  args.grad_g = call.tensor("grad_g");
+  args.grad_beta = call.tensor("grad_beta");
+  args.grad_erase = call.tensor("grad_erase");
+  args.grad_write = call.tensor("grad_write");
+  args.grad_value_decay = call.tensor("grad_value_decay");
+  args.grad_a_log = call.tensor("grad_A_log");
+  args.grad_dt_bias = call.tensor("grad_dt_bias");
+  args.grad_initial_state = call.tensor("grad_initial_state");
+  call.finish<dk_delta_rule_backward_plan, dk_delta_rule_backward>(args);
+}
+
+void delta_rule_summary(Call& call) {
+  auto args = make<dk_delta_rule_summary_args>();
   args.k = call.tensor("k");
   args.v = call.tensor("v");
   read_gates(call, args);
@@ -84,27 +126,93 @@ void delta_rule_summary(Framework& framework, const nb::tuple& arguments) {
   read_rule_options(call, args);
   args.transition = call.tensor("transition");
   args.offset = call.tensor("offset");
-  call.finish(entry_points<Args, dk_delta_rule_summary_plan, dk_delta_rule_summary>(args));
+  call.finish<dk_delta_rule_summary_plan, dk_delta_rule_summary>(args);
 }
 
-void causal_conv(Framework& framework, const nb::tuple& arguments) {
-  Call call("causal_conv", framework, arguments);
-  dk_causal_conv_args args = {.struct_size = sizeof(dk_causal_conv_args)};
-  args.x = call.tensor("x");
-  args.weight = call.tensor("weight");
-  args.bias = call.tensor("bias");
-  args.residual = call.tensor("residual");
-  args.seq_idx = call.tensor("seq_idx");
-  args.ring_positions = call.tensor("ring_positions");
-  args.cu_seqlens = call.tensor("cu_seqlens");
-  dk_slots slots = read_slot_tensors(call);
-  args.initial_state = call.tensor("initial_state");
-  args.activation = call.choice("activation", {"identity", "silu", "relu"});
-  slots.first_valid = call.integer("first_valid_slot");
-  args.slots = if_used(slots);
-  args.y = call.tensor("out");
-  args.final_state = call.tensor("final_state");
-  call.finish(entry_points<dk_causal_conv_args, dk_causal_conv_plan, dk_causal_conv>(args));
+// ---- Convolution ----
+
+using CausalConv = WithSlots<dk_causal_conv_args>;
+
+void read_inputs(Call& call, CausalConv& conv) {
+  conv.x = call.tensor("x");
+  conv.weight = call.tensor("weight");
+  conv.bias = call.tensor("bias");
+  conv.residual = call.tensor("residual");
+  conv.seq_idx = call.tensor("seq_idx");
+  conv.ring_positions = call.tensor("ring_positions");
+  conv.read_sequences(call);
+}
+
+void read_options(Call& call, CausalConv& conv) {
+  conv.activation = call.choice("activation", {"identity", "silu", "relu"});
+  conv.read_first_valid_slot(call);
+}
+
+void causal_conv(Call& call) {
+  CausalConv conv;
+  read_inputs(call, conv);
+  read_options(call, conv);
+  conv.y = call.tensor("out");
+  conv.final_state = call.tensor("final_state");
+  call.finish<dk_causal_conv_plan, dk_causal_conv>(conv.args());
+}
+
+void causal_conv_backward(Call& call) {
+  CausalConv conv;
+  auto args = make<dk_causal_conv_backward_args>();
+  args.forward = &conv;
+  read_inputs(call, conv);
+  args.grad_y = call.tensor("grad_out");
+  args.grad_final_state = call.tensor("grad_final_state");
+  read_options(call, conv);
+  args.grad_x = call.tensor("grad_x");
+  args.grad_weight = call.tensor("grad_weight");
+  args.grad_bias = call.tensor("grad_bias");
+  args.grad_residual = call.tensor("grad_residual");
+  args.grad_initial_state = call.tensor("grad_initial_state");
+  call.finish<dk_causal_conv_backward_plan, dk_causal_conv_backward>(args);
+}
+
+// ---- Gated norm ----
+
+void read_inputs(Call& call, dk_gated_norm_args& norm) {
+  norm.x = call.tensor("x");
+  norm.z = call.tensor("z");
+  norm.weight = call.tensor("weight");
+  norm.bias = call.tensor("bias");
+  norm.residual = call.tensor("residual");
+}
+
+void read_options(Call& call, dk_gated_norm_args& norm) {
+  norm.eps = call.number("eps");
+  norm.gate = call.choice("activation", {"silu", "sigmoid"});
+  if (const double* shift = call.number("weight_shift")) norm.weight_shift = *shift;
+  call.skip("sum_dtype");
+}
+
+void gated_norm(Call& call) {
+  auto norm = make<dk_gated_norm_args>();
+  read_inputs(call, norm);
+  read_options(call, norm);
+  norm.y = call.tensor("out");
+  norm.sum = call.tensor("sum");
+  call.finish<dk_gated_norm_plan, dk_gated_norm>(norm);
+}
+
+void gated_norm_backward(Call& call) {
+  auto norm = make<dk_gated_norm_args>();
+  auto args = make<dk_gated_norm_backward_args>();
+  args.forward = &norm;
+  read_inputs(call, norm);
+  args.grad_y = call.tensor("grad_out");
+  args.grad_sum = call.tensor("grad_sum");
+  read_options(call, norm);
+  args.grad_x = call.tensor("grad_x");
+  args.grad_z = call.tensor("grad_z");
+  args.grad_weight = call.tensor("grad_weight");
+  args.grad_bias = call.tensor("grad_bias");
+  args.grad_residual = call.tensor("grad_residual");
+  call.finish<dk_gated_norm_backward_plan, dk_gated_norm_backward>(args);
 }
 
 }  // namespace
@@ -114,9 +222,24 @@ void bind_ops(nb::module_& module) {
       .def(nb::init<nb::handle, nb::object, nb::object, nb::object, const char*>(),
            nb::arg("exchange_api").none(), nb::arg("to_capsule"), nb::arg("current_stream"),
            nb::arg("allocate"), nb::arg("thread_library"));
-  module.def("delta_rule", delta_rule);
-  module.def("delta_rule_summary", delta_rule_summary);
-  module.def("causal_conv", causal_conv);
+  nb::dict ops;
+  module.attr("OPS") = ops;
+  const auto define = [&](const char* name, void (*read_and_run)(Call&)) {
+    ops[name] = nb::cpp_function(
+        [=](Framework& framework, const nb::tuple& arguments, nb::handle backend) {
+          Call call(name, framework, arguments,
+                    backend.is_none() ? nullptr : nb::cast<const char*>(backend));
+          read_and_run(call);
+        },
+        nb::arg(), nb::arg(), nb::arg().none());
+  };
+  define("delta_rule", delta_rule);
+  define("delta_rule_backward", delta_rule_backward);
+  define("delta_rule_summary", delta_rule_summary);
+  define("causal_conv", causal_conv);
+  define("causal_conv_backward", causal_conv_backward);
+  define("gated_norm", gated_norm);
+  define("gated_norm_backward", gated_norm_backward);
 }
 
 }  // namespace dk::python

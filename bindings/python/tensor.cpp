@@ -16,6 +16,7 @@ dk_dtype convert_dtype(DLDataType type) {
   if (type.code == kDLFloat && type.bits == 64) return DK_FLOAT64;
   if (type.code == kDLInt && type.bits == 32) return DK_INT32;
   if (type.code == kDLInt && type.bits == 64) return DK_INT64;
+  if (type.code == kDLUInt && type.bits == 32) return DK_UINT32;
   if (type.code == kDLBool && type.bits == 8) return DK_BOOL;
   return 0;
 }
@@ -39,8 +40,9 @@ void convert_tensor(const char* op, const char* name, const DLTensor& source, dk
   }
   tensor.dtype = convert_dtype(source.dtype);
   if (tensor.dtype == 0) {
-    raise(DK_ERROR_DTYPE, expected("float32, bfloat16, float16, float64, int32, int64 or bool") +
-                              describe(source.dtype));
+    raise(DK_ERROR_DTYPE,
+          expected("float32, bfloat16, float16, float64, int32, int64, uint32 or bool") +
+              describe(source.dtype));
   }
   const DLDeviceType device = source.device.device_type;
   if (device == kDLCUDA) {

@@ -31,10 +31,11 @@ class Planned(BaseException):
 
 
 def warn_fallback(message: str) -> None:
-    """Warns at the nearest caller outside this package."""
+    """Warns at the nearest caller outside this package and autograd."""
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("deltakern."):
+    inside = ("deltakern.", "torch.autograd.")
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(inside):
         frame = frame.f_back
         level += 1
     warnings.warn(message, FallbackWarning, stacklevel=level)

@@ -1,6 +1,8 @@
 """The kernel tables: what they hold, which row a call would take, and rows written in Python."""
 
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from deltakern import _native
@@ -43,10 +45,16 @@ def reset_fallbacks() -> None:
 
 
 def explain(function: Callable[..., object], /, *args: object, **kwargs: object) -> Plan:
-    """The kernel that `function(*args, **kwargs)` would run first. It stops before that kernel."""
+    """The kernel that `function(*args, **kwargs)` would run first. It stops before that kernel.
+
+    `explain(loss.backward, retain_graph=True)` gives the first kernel of a backward pass.
+    """
+    # Only this thread's calls stop, and autograd has other threads for GPUs.
+    torch = sys.modules.get("torch")
     was_explaining = _native.set_explaining(True)
     try:
-        function(*args, **kwargs)
+        with torch.autograd.set_multithreading_enabled(False) if torch else nullcontext():
+            function(*args, **kwargs)
     except Planned as planned:
         op, kernel, workspace_bytes, declined = planned.args
         lines = (line.partition(": ") for line in declined.splitlines())
@@ -68,9 +76,9 @@ def register_kernel(
 
     Both functions get the validated arguments in a dict, under the names of `deltakern.torch`.
     `supports` returns None to accept the call, or the reason not to. `run` fills `out` and
-    `final_state`, where they are not None, or a summary's `transition` and `offset`. If it raises
-    LaunchError, which promises that it wrote no state, it is disabled and the next kernel runs.
-    Any other exception goes to the caller.
+    `final_state`, where they are not None, or the op's other results, such as `grad_q`. If it
+    raises LaunchError, which promises that it wrote no state, it is disabled and the next kernel
+    runs. Any other exception goes to the caller.
     """
     if not callable(run):
         raise TypeError(f"run: expected a function, got {run!r}")

@@ -3,6 +3,8 @@ from typing import Any
 
 BAD_LENGTHS: int
 BAD_SLOT: int
+INFERENCE: int
+TRAINING: int
 
 class Framework:
     """What a call borrows from the framework that owns its tensors.
@@ -26,11 +28,17 @@ class PlainTensors:
     """Tests that each item is None or a strided, unnested, unnegated tensor of an exact type."""
 
     def __init__(self, tensor_type: type, parameter_type: type, strided: object, /) -> None: ...
-    def holds_for(self, tensors: tuple[object, ...], wants_gradients: bool, /) -> bool: ...
+    def classify(
+        self, inputs: tuple[object, ...], outputs: tuple[object, ...], wants_gradients: bool, /
+    ) -> int:
+        """For plain tensors, INFERENCE if none needs a gradient, or TRAINING if there is no output.
 
-def delta_rule(framework: Framework, arguments: tuple[object, ...], /) -> None: ...
-def delta_rule_summary(framework: Framework, arguments: tuple[object, ...], /) -> None: ...
-def causal_conv(framework: Framework, arguments: tuple[object, ...], /) -> None: ...
+        Anything else gives 0.
+        """
+
+# Each op by name: it takes its arguments and a back end, or None for the process's request.
+OPS: dict[str, Callable[[Framework, tuple[object, ...], str | None], None]]
+
 def advise_huge_pages(address: int, size: int, /) -> None: ...
 def version() -> str: ...
 def backends() -> list[tuple[str, bool, bool, str]]: ...

@@ -35,3 +35,15 @@ def launches():
     deltakern.reset_counters()
     with deltakern.set_profiling(True):
         yield lambda op: {k.name: k.launches for k in deltakern.kernels(op) if k.launches}
+
+
+@pytest.fixture
+def compile_whole(device):
+    """Compiles a function into one graph that must serve every length."""
+    # On the CPU, inductor would spend a minute in the C++ compiler.
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield lambda function: torch.compile(
+            function, fullgraph=True, dynamic=True, backend=backend
+        )

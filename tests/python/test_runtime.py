@@ -1,4 +1,4 @@
-"""Processes, threads, streams, graphs, torch.compile and autograd."""
+"""Processes, threads, streams, graphs and torch.compile, without gradients."""
 
 import subprocess
 import sys
@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import deltakern
@@ -103,17 +102,6 @@ def test_a_cuda_graph_replays_with_new_boundaries(cuda):
     assert list(map(torch.equal, captured, layer())) == [True] * 3
 
 
-@pytest.fixture
-def compile_whole(device):
-    # On the CPU, inductor would spend a minute in the C++ compiler.
-    backend = "inductor" if device == "cuda" else "aot_eager"
-    torch.compiler.reset()
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        yield lambda function: torch.compile(
-            function, fullgraph=True, dynamic=True, backend=backend
-        )
-
-
 def test_one_compiled_graph_serves_two_lengths(device, compile_whole):
     def layer(inputs, weight, state):
         v, history = causal_conv1d(inputs["v"].flatten(2), weight, activation="silu")
@@ -131,69 +119,7 @@ def test_one_compiled_graph_serves_two_lengths(device, compile_whole):
         assert torch.equal(state, eager_state)
 
 
-def test_a_compiled_forward_works_with_gradients_on(device, compile_whole):
-    inputs = rule_inputs(device)
-    inputs["k"].requires_grad_()
-    o, _ = compile_whole(lambda inputs: delta_rule(**inputs))(inputs)
-    assert_close(o, oracles.rule(**inputs)[0])
-    with pytest.raises(NotImplementedError, match="no backward"):
-        o.sum().backward()
-
-
-def test_a_compiled_step_keeps_the_past_of_its_state_in_the_graph():
-    x, weight, start = random("cpu", 1, 2, 8), random("cpu", 8, 4), random("cpu", 1, 8, 3)
-
-    @torch.compile(fullgraph=True, backend="aot_eager")
-    def step(start):
-        state = start * 2
-        return causal_conv1d(x, weight, initial_state=state, final_state=state)[1]
-
-    state = step(start.requires_grad_())
-    assert_close(state, oracles.conv(x, weight, initial_state=2 * start)[1])
-    with pytest.raises(NotImplementedError, match="no backward"):
-        state.sum().backward()
-
-
 def test_a_traced_call_is_recorded():
     x, other, weight = random("cpu", 1, 5, 8), random("cpu", 1, 5, 8), random("cpu", 8, 4)
     traced = make_fx(lambda x: causal_conv1d(x, weight)[0])(x)
     assert torch.equal(traced(other), causal_conv1d(other, weight)[0])
-
-
-@pytest.mark.parametrize("source", ["q", "g", "initial_state"])
-@pytest.mark.parametrize("result", [0, 1], ids=["o", "state"])
-def test_a_gradient_is_an_error_and_never_lost(device, source, result):
-    arguments = rule_inputs(device) | {"initial_state": random(device, 2, 4, 16, 24)}
-    arguments[source].requires_grad_()
-    value = delta_rule(**arguments)[result]
-    assert_close(value, oracles.rule(**arguments)[result])
-    with pytest.raises(NotImplementedError, match="delta_rule: deltakern has no backward"):
-        (value.sum() + arguments[source].sum()).backward()
-    with torch.no_grad():
-        assert not delta_rule(**arguments)[result].requires_grad
-
-
-def test_a_state_written_in_place_joins_the_graph(device):
-    x, weight, pool = random(device, 1, 2, 8), random(device, 8, 4), random(device, 2, 8, 3)
-    state = pool[:1]
-    for _ in range(2):
-        causal_conv1d(x, torch.nn.Parameter(weight), initial_state=state, final_state=state)
-    y, _ = causal_conv1d(x, weight, initial_state=state, final_state=state)
-    for value in (pool, y):
-        with pytest.raises(NotImplementedError, match="no backward"):
-            value.sum().backward(retain_graph=True)
-
-
-def test_autograd_notices_a_saved_state_that_was_advanced(device):
-    x, weight, state = random(device, 1, 2, 8), random(device, 8, 4), random(device, 1, 8, 3)
-    loss = (torch.ones_like(state, requires_grad=True) * state).sum()
-    causal_conv1d(x, weight, initial_state=state, final_state=state)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_tangent_is_refused():
-    x, weight = random("cpu", 1, 2, 8), random("cpu", 8, 4)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no backward"):
-        causal_conv1d(forward_ad.make_dual(x, x.clone()), weight)

@@ -4,6 +4,7 @@ import torch
 import deltakern
 import oracles
 from deltakern.torch import delta_rule, delta_rule_summary
+from gradients import assert_gradients, gradcheck
 from oracles import assert_close, integers, random, rule_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::deltakern.FallbackWarning")
@@ -102,11 +103,15 @@ def test_one_compiled_graph_serves_two_lengths(device):
             assert all(map(torch.equal, compiled(**inputs), delta_rule_summary(**inputs)))
 
 
-@pytest.mark.parametrize("result", [0, 1], ids=["transition", "offset"])
-def test_a_gradient_is_refused(result):
-    inputs = summary_inputs("cpu")
-    inputs["k"].requires_grad_()
-    found = delta_rule_summary(**inputs)[result]
-    assert_close(found, expected_summary(**inputs)[result])
-    with pytest.raises(NotImplementedError, match=r"delta_rule_summary: .* no backward"):
-        found.sum().backward()
+@pytest.mark.parametrize("kind", ["gdn", "kda", "gdn2"])
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 1)], ids=["transition", "offset", "both"])
+def test_gradients(device, kind, used):
+    assert_gradients(delta_rule_summary, expected_summary, summary_inputs(device, kind), used=used)
+
+
+def test_gradcheck_with_raw_gates_in_packed_segments():
+    inputs = summary_inputs("cpu", "gdn2", batch=1, tokens=4, sizes=(1, 2, 3, 2))
+    inputs |= {"A_log": random("cpu", 2), "dt_bias": random("cpu", 2, 3), "erase": None}
+    inputs |= {"decay_form": "softplus", "gate_form": "sigmoid", "normalize_qk": True}
+    inputs |= {"state_layout": "vk", "cu_seqlens": integers("cpu", [0, 1, 4])}
+    gradcheck(delta_rule_summary, inputs)

@@ -180,15 +180,13 @@ def test_other_devices_keep_the_models_own_code():
     assert (y.device.type, y.shape) == ("meta", (1, 8, 5))
 
 
-def test_a_forward_with_gradients_on_works_and_its_backward_fails(device):
+def test_decoding_works_with_gradients_on(device):
     model, tokens = tiny_models.build("qwen3_5", device), prompt(device, 1, 7)
     expected = logits_by_part(model, tokens, [5, 1, 1])[-1]
     patch("qwen3_5")
     with torch.enable_grad():
         logits = logits_by_part(model, tokens, [5, 1, 1])[-1]
         assert error(logits, expected) < FLOAT32_LIMIT
-        with pytest.raises(NotImplementedError, match="no backward"):
-            logits.sum().backward()
 
 
 def test_a_patched_layer_compiles_whole(launches):

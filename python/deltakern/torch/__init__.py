@@ -2,6 +2,7 @@
 
 from deltakern.torch._causal_conv import causal_conv1d
 from deltakern.torch._delta_rule import delta_rule
+from deltakern.torch._gated_norm import gated_rms_norm
 from deltakern.torch._summary import delta_rule_summary
 
-__all__ = ["causal_conv1d", "delta_rule", "delta_rule_summary"]
+__all__ = ["causal_conv1d", "delta_rule", "delta_rule_summary", "gated_rms_norm"]

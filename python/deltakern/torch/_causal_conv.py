@@ -1,18 +1,44 @@
 """The depthwise causal convolution."""
 
-import torch
 from torch import Tensor
 
-from deltakern import _native
-from deltakern.torch._operation import Operation, count_sequences, prepare_output
+from deltakern.torch._backward import Backward
+from deltakern.torch._native_op import count_sequences, new_in_same_order, refuse_new_pool
+from deltakern.torch._operation import Operation
+
+
+def _new_output(x: Tensor | None, weight: Tensor | None) -> Tensor | None:
+    return None if weight is None else new_in_same_order(x)
+
+
+def _new_state(
+    x: Tensor | None, weight: Tensor | None, cu_seqlens: Tensor | None, initial: Tensor | None
+) -> Tensor | None:
+    if x is None or x.ndim != 3:
+        return None
+    rows = count_sequences(x, cu_seqlens)
+    if initial is not None and initial.ndim == 3:
+        return x.new_empty((rows, x.shape[2], initial.shape[2]), dtype=initial.dtype)
+    if weight is not None and weight.ndim == 2:
+        return x.new_empty((rows, x.shape[2], max(weight.shape[1] - 1, 0)))
+    return None
+
 
 _OPERATION = Operation(
     "causal_conv",
-    _native.causal_conv,
     inputs="x weight bias residual seq_idx ring_positions "
     "cu_seqlens read_slots write_slots fresh initial_state",
     options="str activation, int first_valid_slot",
+    results={
+        "out": (_new_output, "x weight"),
+        "final_state": (_new_state, "x weight cu_seqlens initial_state"),
+    },
+    advances={"initial_state": "final_state"},
+    autocast="x residual",
 )
+_OPERATION.backward = Backward(
+    _OPERATION, "x weight bias residual initial_state", in_order="x residual"
+).gradients
 
 
 def causal_conv1d(
@@ -34,6 +60,7 @@ def causal_conv1d(
     out: Tensor | None = None,
     error_flag: Tensor | None = None,
     kernel: str | None = None,
+    backward_kernel: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The depthwise causal convolution, for prefill and decode alike.
 
@@ -53,7 +80,8 @@ def causal_conv1d(
             dtype of x, and False none. A tensor is written to; pass `initial_state` to advance
             it in place.
         ring_positions: [N] positions p that make the states rings: token i goes to (p + i) mod S.
-        read_slots, write_slots, fresh, first_valid_slot, error_flag, kernel: As in `delta_rule`.
+        read_slots, write_slots, fresh, first_valid_slot, error_flag, kernel, backward_kernel: As
+            in `delta_rule`.
         out: Where to write y. A new y has the memory order of x.
 
     Returns:
@@ -67,18 +95,10 @@ def causal_conv1d(
         activation = "identity"
     elif activation == "swish":
         activation = "silu"
-    state = None if isinstance(final_state, bool) else final_state
-    run = _OPERATION.choose_runner(inputs, (out, state, error_flag))
-    # Where x is missing or has the wrong rank, the library says so before it needs an output.
-    if out is None and x is not None and weight is not None:
-        out = prepare_output(torch.empty_like(x))
-    if final_state is True and x is not None and x.ndim == 3:
-        has_slots = read_slots is not None or write_slots is not None
-        rows = count_sequences("causal_conv", x, cu_seqlens, has_slots)
-        if initial_state is not None and initial_state.ndim == 3:
-            shape = (rows, x.shape[2], initial_state.shape[2])
-            state = x.new_empty(shape, dtype=initial_state.dtype)
-        elif weight is not None and weight.ndim == 2:
-            state = x.new_empty((rows, x.shape[2], max(weight.shape[1] - 1, 0)))
-    run(inputs, (activation, first_valid_slot), (out, state, error_flag), kernel)
+    options = (activation, first_valid_slot)
+    if final_state is True and (read_slots is not None or write_slots is not None):
+        refuse_new_pool(_OPERATION.name)
+    new = (out is None and weight is not None, final_state is True)
+    given = (out, None if isinstance(final_state, bool) else final_state, error_flag)
+    out, state, _ = _OPERATION.call(inputs, options, new, given, kernel, backward_kernel)
     return x if out is None else out, state

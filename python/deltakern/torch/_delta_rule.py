@@ -5,17 +5,37 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from deltakern import _native
-from deltakern.torch._operation import Operation, count_sequences, prepare_output
+from deltakern.torch._backward import Backward
+from deltakern.torch._native_op import count_sequences, new_dense, refuse_new_pool
+from deltakern.torch._operation import Operation
 
+
+def new_state(
+    k: Tensor | None, v: Tensor | None, cu_seqlens: Tensor | None, state_layout: str
+) -> Tensor | None:
+    if k is None or v is None or k.ndim != 4 or v.ndim != 4:
+        return None
+    _, _, heads, value_dim = v.shape
+    matrix = (value_dim, k.shape[3]) if state_layout == "vk" else (k.shape[3], value_dim)
+    dtype = torch.float64 if k.dtype == torch.float64 else torch.float32
+    return k.new_empty((count_sequences(k, cu_seqlens), heads, *matrix), dtype=dtype)
+
+
+GATES = "g beta erase write value_decay A_log dt_bias"
+OPTIONS = (
+    "bool normalize_qk, float? norm_eps, str decay_form, float? lower_bound, "
+    "str gate_form, str state_layout, str head_order"
+)
 _OPERATION = Operation(
     "delta_rule",
-    _native.delta_rule,
-    inputs="q k v g beta erase write value_decay A_log dt_bias "
-    "cu_seqlens read_slots write_slots fresh initial_state",
-    options="float? scale, bool normalize_qk, float? norm_eps, str decay_form, float? lower_bound, "
-    "str gate_form, str state_layout, str head_order, int first_valid_slot",
+    inputs=f"q k v {GATES} cu_seqlens read_slots write_slots fresh initial_state",
+    options=f"float? scale, {OPTIONS}, int first_valid_slot",
+    results={"out": (new_dense, "v"), "final_state": (new_state, "q v cu_seqlens state_layout")},
+    advances={"initial_state": "final_state"},
+    autocast="q k v",
 )
+BACKWARD = Backward(_OPERATION, f"q k v {GATES} initial_state", required="q k v")
+_OPERATION.backward = BACKWARD.gradients
 
 
 def delta_rule(
@@ -48,6 +68,7 @@ def delta_rule(
     out: Tensor | None = None,
     error_flag: Tensor | None = None,
     kernel: str | None = None,
+    backward_kernel: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The gated delta rule (GDN, KDA, GDN-2), for prefill and decode alike.
 
@@ -82,7 +103,8 @@ def delta_rule(
         fresh: [N] flags of the sequences that start from zeros.
         out: Where to write o.
         error_flag: One int32 in which a GPU sets `deltakern.BAD_LENGTHS` or `deltakern.BAD_SLOT`.
-        kernel: Run this kernel or fail.
+        kernel: Run this kernel or fail. The backward pass stays on its back end.
+        backward_kernel: Run this kernel in the backward pass, or fail there.
 
     Returns:
         o, [B, T, Hv, V] in the dtype of q, and the final state or None.
@@ -93,18 +115,10 @@ def delta_rule(
     options = (scale, normalize_qk, norm_eps, decay_form, lower_bound,
                gate_form, state_layout, head_order, first_valid_slot)
     # fmt: on
-    state = None if isinstance(final_state, bool) else final_state
-    run = _OPERATION.choose_runner(inputs, (out, state, error_flag))
-    # Where q or v is missing or has the wrong rank, the library says so before it needs an output.
-    if out is None and v is not None:
-        out = prepare_output(torch.empty_like(v, memory_format=torch.contiguous_format))
-    if final_state is True and q is not None and v is not None and q.ndim == 4 == v.ndim:
-        has_slots = read_slots is not None or write_slots is not None
-        rows = count_sequences("delta_rule", q, cu_seqlens, has_slots)
-        _, _, heads, value_dim = v.shape
-        matrix = (value_dim, q.shape[3]) if state_layout == "vk" else (q.shape[3], value_dim)
-        dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
-        state = q.new_empty((rows, heads, *matrix), dtype=dtype)
-    run(inputs, options, (out, state, error_flag), kernel)
+    if final_state is True and (read_slots is not None or write_slots is not None):
+        refuse_new_pool(_OPERATION.name)
+    new = (out is None, final_state is True)
+    given = (out, None if isinstance(final_state, bool) else final_state, error_flag)
+    out, state, _ = _OPERATION.call(inputs, options, new, given, kernel, backward_kernel)
     assert out is not None
     return out, state

@@ -1,86 +1,125 @@
-"""Takes an op's arguments to the extension: straight there, or through torch's dispatcher.
+"""Takes a call to the extension: straight there, through autograd, or through the dispatcher."""
 
-Arguments travel as three tuples, in the order that bindings/python/ops.cpp reads them: inputs
-(tensors, ending with any initial state), options, and outputs (two results, then error_flag).
-"""
-
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _increment_version, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from deltakern import _native
-from deltakern._errors import REFUSALS, respell
-from deltakern.torch import _framework
-from deltakern.torch._gradients import attach, refuse_gradient
+from deltakern._kernels import explain
+from deltakern._native import INFERENCE
+from deltakern.torch._autograd import Choice, Eager, Transformed
+from deltakern.torch._library import Library, copies
+from deltakern.torch._native_op import Flags, Maker, NativeOp, Options, Results, Tensors
+from deltakern.torch._refusals import attach_refusal, refuse_tangents
 
-Tensors = tuple[Tensor | None, ...]
-Options = tuple[object, ...]
-Runner = Callable[[Tensors, Options, Tensors, str | None], None]
+# Takes the inputs, the options, each result's gradient or None, which inputs need one, the kernel
+# and the back end. Returns each input's gradient or None.
+BackwardPass = Callable[[Tensors, Options, Tensors, Flags, str | None, str | None], Results]
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_are_plain = _native.PlainTensors(*_PLAIN_TYPES, torch.strided).holds_for
-
-# The C ABI's names, where ours differ.
-_SPELLINGS = {
-    "a_log": "A_log",
-    "o": "out",
-    "y": "out",
-    "slots.read": "read_slots",
-    "slots.write": "write_slots",
-    "slots.fresh": "fresh",
-    "slots.first_valid": "first_valid_slot",
-    "DK_DECAY_LOG": "decay_form='log'",
-    "DK_DECAY_BOUNDED": "'bounded'",
-    "DK_GATE_ACTIVATED": "'activated'",
-}
+_classify = _native.PlainTensors(Tensor, torch.nn.Parameter, torch.strided).classify
 
 
-def _is_recorded() -> bool:
-    """Whether something records torch's ops, and would miss a direct call."""
-    return bool(is_compiling() or _len_torch_dispatch_stack() or _is_tracing())
+def _is_eager() -> bool:
+    """Whether nothing records or transforms torch's ops, which would miss a direct call."""
+    return not (
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+        or _are_functorch_transforms_active()
+    )
 
 
-class Operation:
+def _any_requires_grad(tensors: Tensors) -> bool:
+    return is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+class Operation(NativeOp):
+    """An op as torch's users expect it. Set `backward` to make it differentiable."""
+
     def __init__(
         self,
         name: str,
-        native: Callable[[_native.Framework, tuple[object, ...]], None],
         inputs: str,
         options: str,
-        results: tuple[str, str] = ("out", "final_state"),
+        results: Mapping[str, Maker],
+        *,
+        advances: Mapping[str, str] | None = None,
+        autocast: str = "",
+        writes_in_place: bool = True,
     ) -> None:
-        """`inputs` lists names, and `options` is a part of a torch.library schema."""
-        self.name = name
-        self._native = native
-        self._inputs = tuple(inputs.split())
-        self._outputs = (*results, "error_flag")
-        tensors = ", ".join(f"Tensor? {name}" for name in self._inputs)
-        outputs = "Tensor(a!)? {}, Tensor(b!)? {}, Tensor(c!)? {}".format(*self._outputs)
-        op = f"deltakern::{name}"
-        torch.library.define(
-            op, f"({tensors}, {options}, {outputs}, str? kernel, bool in_place) -> ()"
-        )
-        torch.library.impl(op, "CompositeExplicitAutograd", self._run_from_dispatcher)
-        torch.library.register_fake(op, lambda *_: None)
-        self._op = getattr(torch.ops.deltakern, name).default
+        """Registers the op with torch.
 
-    def choose_runner(self, inputs: Tensors, outputs: Tensors) -> Runner:
-        """How to run on these tensors. Outputs that have yet to be made are None."""
-        if (
-            not _is_recorded()
-            and forward_ad._current_level < 0
-            and _are_plain(inputs + outputs, is_grad_enabled())
-        ):
-            return self._run_directly
-        for name, tensor in zip(self._inputs + self._outputs, inputs + outputs, strict=True):
+        `advances` gives, for an input, the result that may be the same tensor. `autocast` lists the
+        inputs that autocast brings to its dtype.
+        """
+        super().__init__(name, inputs, options, results)
+        self.backward: BackwardPass | None = None
+        self.advances = tuple(
+            (self.inputs.index(source), self.outputs.index(target))
+            for source, target in (advances or {}).items()
+        )
+        self._autocast = tuple(self.inputs.index(name) for name in autocast.split())
+        self._slots = tuple(i for i, name in enumerate(self.inputs) if name.endswith("_slots"))
+        self.library = Library(self, writes_in_place)
+
+    def call(
+        self,
+        inputs: Tensors,
+        options: Options,
+        new: Flags,
+        given: Tensors,
+        kernel: str | None,
+        backward_kernel: str | None = None,
+        backend: str | None = None,
+    ) -> Results:
+        """Runs the op, and returns `given` with the new results put in."""
+        if _is_eager() and forward_ad._current_level < 0:
+            kind = _classify(inputs, given, is_grad_enabled())
+            if kind and _is_any_autocast_enabled():
+                inputs = self._cast(inputs, given)
+            if kind == INFERENCE:
+                return self.run(inputs, options, new, given, kernel, backend)
+            if kind:
+                call = (self, options, new, given, (kernel, backward_kernel, backend))
+                return list(Eager.apply(call, *inputs))
+        for name, tensor in zip(self.inputs + self.outputs, inputs + given, strict=True):
             if tensor is not None:
                 self._check(name, tensor)
-        return self._run_with_care
+        choice = (kernel, backward_kernel, backend)
+        return self._call_with_care(self._cast(inputs, given), options, new, given, choice)
+
+    def objection(self, inputs: Tensors, given: Tensors) -> str | None:
+        """Why this call has no gradient."""
+        if self.backward is None:
+            return f"{self.name}: this op has no gradient. Detach its inputs"
+        for slots in self._slots:
+            if inputs[slots] is not None and any(given[i] is not None for _, i in self.advances):
+                return (
+                    f"{self.name}: a call that writes a pool through slots has no gradient. "
+                    "Take a new final state, and store its rows with torch's indexing"
+                )
+        return None
+
+    def _cast(self, inputs: Tensors, given: Tensors) -> Tensors:
+        """As torch's own ops do, this leaves float64 alone, and any call with `out`."""
+        cast = list(inputs)
+        for index in self._autocast if given[0] is None else ():
+            tensor = inputs[index]
+            if tensor is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
+                continue
+            device = "cuda" if tensor.is_cuda else "cpu"
+            if not tensor.is_meta and torch.is_autocast_enabled(device):
+                cast[index] = tensor.to(torch.get_autocast_dtype(device))
+        return tuple(cast)
 
     def _check(self, name: str, tensor: object) -> None:
         prefix = f"{self.name}: {name}: expected"
@@ -89,11 +128,11 @@ class Operation:
         if tensor.layout != torch.strided or tensor.is_nested:
             kind = "a nested one" if tensor.is_nested else tensor.layout
             raise ValueError(f"{prefix} a strided tensor, got {kind}")
-        if is_compiling():
+        if is_compiling() or _are_functorch_transforms_active():
             return
         if forward_ad.unpack_dual(tensor).tangent is not None:
-            refuse_gradient(self.name)
-        if name not in self._outputs:
+            refuse_tangents(self.name)
+        if name not in self.outputs:
             return
         if tensor.is_neg():
             raise ValueError(f"{prefix} plain memory to write, got a lazily negated view")
@@ -101,59 +140,55 @@ class Operation:
         if is_grad_enabled() and base.requires_grad and base.is_leaf:
             raise RuntimeError(f"{prefix} memory to write, got a leaf that requires grad")
 
-    def _run_directly(
-        self, inputs: Tensors, options: Options, outputs: Tensors, kernel: str | None
-    ) -> None:
-        try:
-            self._native(_framework.TORCH, inputs + options + outputs + (kernel,))
-        except REFUSALS as error:
-            if str(error).startswith(self.name):
-                # The library says "slots" where one tensor gives both kinds.
-                slots = "write_slots" if inputs[-4] is None else "read_slots"
-                respell(error, {**_SPELLINGS, "slots:": f"{slots}:"})
-            raise
-        _increment_version([tensor for tensor in outputs if tensor is not None])
+    def _call_with_care(
+        self, inputs: Tensors, options: Options, new: Flags, given: Tensors, choice: Choice
+    ) -> Results:
+        transformed = not is_compiling() and _are_functorch_transforms_active()
+        if not transformed and any(tensor is not None for tensor in given):
+            if not _any_requires_grad(inputs + given):
+                return self._write(inputs, options, new, given, choice[0])
+            if self.objection(inputs, given) is not None:
+                return self._write_without_gradient(inputs, options, new, given, choice[0])
 
-    def _run_from_dispatcher(self, *arguments: Any) -> None:
-        count = len(self._inputs)
-        *inputs, initial_state = arguments[:count]
-        *options, out, final_state, error_flag, kernel, in_place = arguments[count:]
-        inputs.append(final_state if in_place else initial_state)
-        self._run_directly(tuple(inputs), tuple(options), (out, final_state, error_flag), kernel)
+        # The op runs on copies, which autograd then sees being copied back. The backward pass needs
+        # the inputs as they were, and a view of the same pool would count as changed too.
+        kept = list(inputs)
+        for source, target in self.advances:
+            state = inputs[source]
+            if state is not None and given[target] is not None:
+                kept[source] = state.clone()
+        if transformed:
+            outputs = Transformed.apply((self, options, new, given, choice), *kept)
+        elif _is_eager() and _classify(inputs, given, False):
+            explain(self.run, inputs, options, new, given, choice[0], choice[2])  # Finds overlaps.
+            outputs = Eager.apply((self, options, new, copies(given), choice), *kept)
+        else:
+            outputs = self.library.call_on_copies(tuple(kept), options, new, given, choice)
+        return [
+            output if target is None else target.copy_(output)
+            for target, output in zip(given, outputs, strict=True)
+        ]
 
-    def _run_with_care(
-        self, inputs: Tensors, options: Options, outputs: Tensors, kernel: str | None
-    ) -> None:
-        given = [tensor for tensor in inputs if tensor is not None]
-        results = [tensor for tensor in outputs[:2] if tensor is not None]
-        sources = [tensor for tensor in given if tensor.requires_grad]
+    def _write(
+        self, inputs: Tensors, options: Options, new: Flags, given: Tensors, kernel: str | None
+    ) -> Results:
+        if _is_eager() and _classify(inputs, given, False):
+            return self.run(inputs, options, new, given, kernel, None)
+        outputs = self.make_results(inputs + options, new, given)
+        self.library.call_in_place(inputs, options, outputs, kernel)
+        return outputs
+
+    def _write_without_gradient(
+        self, inputs: Tensors, options: Options, new: Flags, given: Tensors, kernel: str | None
+    ) -> Results:
+        """Spares the copies, for a model that decodes with gradients left on."""
+        objection = self.objection(inputs, given)
+        assert objection is not None
+        sources = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
         with torch.no_grad():
-            if _is_recorded() or any(type(t) not in _PLAIN_TYPES for t in given + results):
-                # Passed twice, a state that is advanced in place would be copied by the compiler.
-                in_place = inputs[-1] is not None and inputs[-1] is outputs[1]
-                initial_state = None if in_place else inputs[-1]
-                self._op(*inputs[:-1], initial_state, *options, *outputs, kernel, in_place)
-            else:
-                resolved = tuple(None if t is None else t.resolve_neg() for t in inputs)
-                self._run_directly(resolved, options, outputs, kernel)
-        if is_grad_enabled():
-            for result in results:
-                if sources or result.requires_grad:
-                    # A result is made from its own past too, where it has one.
-                    attach(self.name, result, [t for t in sources if t is not result])
-
-
-def prepare_output(out: Tensor) -> Tensor:
-    """Asks for huge pages under a large new CPU tensor: page faults outcost a convolution."""
-    if out.is_cpu and not _is_recorded() and type(out) is Tensor and out.nbytes >= 4 << 20:
-        _native.advise_huge_pages(out.data_ptr(), out.nbytes)
-    return out
-
-
-def count_sequences(op: str, tokens: Tensor, cu_seqlens: Tensor | None, has_slots: bool) -> int:
-    """The rows of a new final state."""
-    if has_slots:
-        raise ValueError(
-            f"{op}: final_state: expected the pool to write or False beside slots, got True"
-        )
-    return tokens.shape[0] if cu_seqlens is None else max(cu_seqlens.numel() - 1, 0)
+            outputs = self._write(inputs, options, new, given, kernel)
+        for result in outputs[:-1]:
+            if result is not None and (sources or result.requires_grad):
+                # A result is made from its own past too, where it has one.
+                attach_refusal(objection, result, [t for t in sources if t is not result])
+        return outputs

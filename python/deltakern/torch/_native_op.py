@@ -1,0 +1,126 @@
+"""One op of the extension: the names of its arguments, how to make its results, and how to run it.
+
+A call travels as four tuples, in the order that bindings/python/ops.cpp reads them:
+
+    inputs    tensors or None
+    options   everything else that the op reads
+    new       for each result, whether to make it
+    given     for each result, the tensor to write or None; then error_flag
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _increment_version
+from torch.compiler import is_compiling
+
+from deltakern import _native
+from deltakern._errors import REFUSALS, respell
+from deltakern.torch import _framework
+
+Tensors = tuple[Tensor | None, ...]
+Options = tuple[Any, ...]
+Flags = Sequence[bool]
+Results = list[Tensor | None]
+
+# A function that makes a result, and the names of the inputs and options that it takes. It returns
+# None where they are missing or have the wrong rank: the library says so before it needs a result.
+Maker = tuple[Callable[..., Tensor | None], str]
+
+# The C ABI's names, where ours differ.
+_SPELLINGS = {
+    "a_log": "A_log",
+    "grad_a_log": "grad_A_log",
+    "o": "out",
+    "y": "out",
+    "grad_o": "grad_out",
+    "grad_y": "grad_out",
+    "slots.read": "read_slots",
+    "slots.write": "write_slots",
+    "slots.fresh": "fresh",
+    "slots.first_valid": "first_valid_slot",
+    "DK_DECAY_LOG": "decay_form='log'",
+    "DK_DECAY_BOUNDED": "'bounded'",
+    "DK_GATE_ACTIVATED": "'activated'",
+}
+
+
+class NativeOp:
+    def __init__(self, name: str, inputs: str, options: str, results: Mapping[str, Maker]) -> None:
+        """`inputs` lists names, and `options` is a part of a torch.library schema."""
+        self.name = name
+        self.inputs = tuple(inputs.split())
+        self.option_schema = options
+        self.options = tuple(option.split()[-1] for option in options.split(",") if option)
+        self.outputs = (*results, "error_flag")
+        self._native = _native.OPS[name]
+        self._positions = {name: i for i, name in enumerate(self.inputs + self.options)}
+        self._makers = tuple(
+            (index, make, tuple(self._positions[name] for name in names.split()))
+            for index, (make, names) in enumerate(results.values())
+        )
+
+    def find(self, name: str, arguments: Sequence[Any]) -> Any:
+        """The value of an input or option, or None if the op has no such argument."""
+        return arguments[self._positions[name]] if name in self._positions else None
+
+    def make_results(self, arguments: tuple[Any, ...], new: Flags, given: Tensors) -> Results:
+        """`given` with the new results put in. `arguments` is the inputs and the options."""
+        outputs = list(given)
+        for index, make, positions in self._makers:
+            if new[index]:
+                outputs[index] = make(*[arguments[position] for position in positions])
+        return outputs
+
+    def run(
+        self,
+        inputs: Tensors,
+        options: Options,
+        new: Flags,
+        given: Tensors,
+        kernel: str | None,
+        backend: str | None,
+    ) -> Results:
+        """Runs on plain tensors, unseen by autograd, and returns the outputs."""
+        arguments = inputs + options
+        outputs = self.make_results(arguments, new, given)
+        try:
+            self._native(_framework.TORCH, (*arguments, *outputs, kernel), backend)
+        except REFUSALS as error:
+            if str(error).startswith(self.name):
+                # The library says "slots" where one tensor gives both kinds.
+                slots = "write_slots" if self.find("read_slots", inputs) is None else "read_slots"
+                respell(error, {**_SPELLINGS, "slots:": f"{slots}:"})
+            raise
+        if written := [tensor for tensor in given if tensor is not None]:
+            _increment_version(written)
+        return outputs
+
+
+def new_dense(like: Tensor | None) -> Tensor | None:
+    if like is None:
+        return None
+    return _with_huge_pages(torch.empty_like(like, memory_format=torch.contiguous_format))
+
+
+def new_in_same_order(like: Tensor | None) -> Tensor | None:
+    return None if like is None else _with_huge_pages(torch.empty_like(like))
+
+
+def _with_huge_pages(out: Tensor) -> Tensor:
+    """Asks for huge pages under a large new CPU tensor: page faults outcost a convolution."""
+    if out.is_cpu and not is_compiling() and type(out) is Tensor and out.nbytes >= 4 << 20:
+        _native.advise_huge_pages(out.data_ptr(), out.nbytes)
+    return out
+
+
+def count_sequences(tokens: Tensor, cu_seqlens: Tensor | None) -> int:
+    return tokens.shape[0] if cu_seqlens is None else max(cu_seqlens.numel() - 1, 0)
+
+
+def refuse_new_pool(op: str) -> None:
+    raise ValueError(
+        f"{op}: final_state: expected the pool to write or False beside slots, got True"
+    )
