@@ -147,7 +147,7 @@ TEST_F(GatedNormValidation, InputsAreHeldToX) {
 
 TEST_F(GatedNormValidation, BadOutputs) {
   args_.sum = args_.x;
-  EXPECT_TRUE(forward_refused(DK_ERROR_VALUE, "sum: expected the same view as residual or memory"));
+  EXPECT_TRUE(forward_refused(DK_ERROR_VALUE, "sum: expected memory of its own"));
   args_.y = args_.z;
   EXPECT_TRUE(forward_refused(DK_ERROR_VALUE, "y: expected memory of its own"));
   args_.y = view(args_.x, 1, {1, 2}, {2, -1});

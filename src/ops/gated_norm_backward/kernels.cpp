@@ -1,6 +1,7 @@
 #include "ops/gated_norm_backward/kernels.h"
 
 #include "core/op.h"
+#include "ops/gated_norm_backward/cpu/rows.h"
 
 namespace dk::gated_norm::backward {
 namespace {
@@ -8,7 +9,11 @@ namespace {
 // Best first. Each device's rows end with one that takes every call.
 // clang-format off
 constexpr Row* kTable[] = {
-    &row<kCpuGeneral>,
+#ifdef DK_WITH_CUDA
+    &row<kCudaRows>,
+    &row<kCudaGeneral>,
+#endif
+    DK_CPU_ROWS(kCpuGeneral),  // One for each instruction set, then this.
     &row<kReference>,
 };
 // clang-format on

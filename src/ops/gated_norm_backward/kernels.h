@@ -10,7 +10,8 @@ struct Op;
 
 namespace dk::gated_norm::backward {
 
-extern const Kernel<Problem> kCpuGeneral;
+extern const Kernel<Problem> kCudaRows;
+extern const Kernel<Problem> kCudaGeneral;
 extern const Kernel<Problem> kReference;
 
 // The op's name and table, for dispatch.

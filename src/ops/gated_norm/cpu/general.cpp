@@ -1,5 +1,5 @@
 // The float64 reference, threaded over groups of rows.
-#include "ops/gated_norm/kernels.h"
+#include "ops/gated_norm/cpu/rows.h"
 #include "ops/gated_norm/reference.h"
 #include "platform/cpu/threads.h"
 

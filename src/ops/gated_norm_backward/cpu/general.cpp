@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "ops/gated_norm_backward/cpu/parts.h"
-#include "ops/gated_norm_backward/kernels.h"
+#include "ops/gated_norm_backward/cpu/rows.h"
 #include "ops/gated_norm_backward/reference.h"
 #include "platform/cpu/threads.h"
 
