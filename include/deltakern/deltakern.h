@@ -17,6 +17,7 @@
 #include "deltakern/causal_conv.h"
 #include "deltakern/delta_rule.h"
 #include "deltakern/gated_norm.h"
+#include "deltakern/mixer.h"
 #include "deltakern/runtime.h"
 
 #endif /* DELTAKERN_DELTAKERN_H_ */

@@ -92,6 +92,14 @@ inline void run(const dk_affine_matmul_args& args, const dk_call& call = make<dk
   check(dk_affine_matmul(&args, &call));
 }
 
+inline void run(const dk_mixer_args& args, const dk_call& call = make<dk_call>()) {
+  check(dk_mixer(&args, &call));
+}
+
+inline void run(const dk_mixer_commit_args& args, const dk_call& call = make<dk_call>()) {
+  check(dk_mixer_commit(&args, &call));
+}
+
 // A dk_plan that owns its strings.
 struct Plan {
   explicit Plan(const dk_plan& plan)
@@ -147,6 +155,18 @@ inline Plan plan(const dk_gated_norm_backward_args& args, const dk_call& call = 
 inline Plan plan(const dk_affine_matmul_args& args, const dk_call& call = make<dk_call>()) {
   auto result = make<dk_plan>();
   check(dk_affine_matmul_plan(&args, &call, &result));
+  return Plan(result);
+}
+
+inline Plan plan(const dk_mixer_args& args, const dk_call& call = make<dk_call>()) {
+  auto result = make<dk_plan>();
+  check(dk_mixer_plan(&args, &call, &result));
+  return Plan(result);
+}
+
+inline Plan plan(const dk_mixer_commit_args& args, const dk_call& call = make<dk_call>()) {
+  auto result = make<dk_plan>();
+  check(dk_mixer_commit_plan(&args, &call, &result));
   return Plan(result);
 }
 

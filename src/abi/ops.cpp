@@ -6,6 +6,7 @@
 #include "abi/platforms.h"
 #include "abi/status.h"
 #include "core/dispatch.h"
+#include "core/error.h"
 #include "core/structs.h"
 #include "ops/affine_matmul/kernels.h"
 #include "ops/causal_conv/kernels.h"
@@ -15,6 +16,7 @@
 #include "ops/delta_rule_summary/kernels.h"
 #include "ops/gated_norm/kernels.h"
 #include "ops/gated_norm_backward/kernels.h"
+#include "ops/mixer/kernels.h"
 
 namespace dk::abi {
 namespace {
@@ -78,7 +80,8 @@ std::span<Op* const> all_ops() {
   static constexpr Op* kOps[] = {
       &delta_rule::op,           &delta_rule::backward::op,  &delta_rule::summary::op,
       &causal_conv::op,          &causal_conv::backward::op, &gated_norm::op,
-      &gated_norm::backward::op, &affine_matmul::op};
+      &gated_norm::backward::op, &affine_matmul::op,         &mixer::op,
+      &mixer::commit_op};
   return kOps;
 }
 
@@ -157,4 +160,30 @@ dk_status dk_affine_matmul(const dk_affine_matmul_args* args, const dk_call* cal
 dk_status dk_affine_matmul_plan(const dk_affine_matmul_args* args, const dk_call* call,
                                 dk_plan* plan) {
   return plan_op<dk::affine_matmul::validate>(dk::affine_matmul::op, args, call, plan);
+}
+
+dk_status dk_mixer(const dk_mixer_args* args, const dk_call* call) {
+  return run_op<dk::mixer::validate>(dk::mixer::op, args, call);
+}
+
+dk_status dk_mixer_plan(const dk_mixer_args* args, const dk_call* call, dk_plan* plan) {
+  return plan_op<dk::mixer::validate>(dk::mixer::op, args, call, plan);
+}
+
+dk_status dk_mixer_commit(const dk_mixer_commit_args* args, const dk_call* call) {
+  return run_op<dk::mixer::validate_commit>(dk::mixer::commit_op, args, call);
+}
+
+dk_status dk_mixer_commit_plan(const dk_mixer_commit_args* args, const dk_call* call,
+                               dk_plan* plan) {
+  return plan_op<dk::mixer::validate_commit>(dk::mixer::commit_op, args, call, plan);
+}
+
+dk_status dk_mixer_journal_width(int64_t key_heads, int64_t value_heads, int64_t key_dim,
+                                 int64_t value_dim, int64_t decay_per_channel, int64_t* width) {
+  return dk::abi::guard("mixer_journal_width", [&] {
+    if (width == nullptr) dk::fail(DK_ERROR_VALUE, "width: expected a pointer, got NULL");
+    *width = dk::mixer::journal_width(key_heads, value_heads, key_dim, value_dim,
+                                      decay_per_channel != 0);
+  });
 }

@@ -1,4 +1,4 @@
-// The part of the delta rule's validation that its backward pass and its segment summary share.
+// The part of the delta rule's validation that the ops built on it share.
 #pragma once
 
 #include "core/arguments.h"
@@ -9,6 +9,9 @@ namespace dk::delta_rule {
 // Checks and reads every argument but the states and o. Errors call q `q_name`.
 void read_inputs(const dk_delta_rule_args& args, const char* q_name, Arguments& arguments,
                  Problem& p);
+
+// The part of that which follows q, k, v and the sequences. `p` must have their sizes.
+void read_options_and_gates(const dk_delta_rule_args& args, Arguments& arguments, Problem& p);
 
 // A tensor of states, in the caller's layout.
 struct StateArgument {

@@ -137,6 +137,10 @@ void read_states_and_output(const dk_delta_rule_args& args, Arguments& arguments
 void read_inputs(const dk_delta_rule_args& args, const char* q_name, Arguments& arguments,
                  Problem& p) {
   read_tokens(args, q_name, arguments, p);
+  read_options_and_gates(args, arguments, p);
+}
+
+void read_options_and_gates(const dk_delta_rule_args& args, Arguments& arguments, Problem& p) {
   read_query_options(args, p);
   read_decay_options(args, p);
   read_gate_options(args, p);

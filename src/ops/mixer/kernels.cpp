@@ -1,0 +1,36 @@
+#include "ops/mixer/kernels.h"
+
+#include "core/op.h"
+
+namespace dk::mixer {
+namespace {
+
+// Best first. Each device's rows end with one that takes every call.
+// clang-format off
+constexpr Row* kTable[] = {
+#ifdef DK_WITH_CUDA
+    &row<kCudaGeneral>,
+#endif
+    &row<kCpuGeneral>,
+    &row<kReference>,
+};
+
+// A commit is a call without tokens. Its rows have counters of their own.
+template <const Kernel<Problem>& kKernel>
+constinit BuiltInRow<Problem> commit_row{&kKernel};
+
+constexpr Row* kCommitTable[] = {
+#ifdef DK_WITH_CUDA
+    &commit_row<kCudaGeneral>,
+#endif
+    &commit_row<kCpuGeneral>,
+    &commit_row<kReference>,
+};
+// clang-format on
+
+}  // namespace
+
+constinit Op op = {.name = "mixer", .built_in = kTable};
+constinit Op commit_op = {.name = "mixer_commit", .built_in = kCommitTable};
+
+}  // namespace dk::mixer

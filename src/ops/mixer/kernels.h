@@ -1,0 +1,24 @@
+// The rows of the kernel tables of the mixer and its commit. Each is defined beside its kernel.
+#pragma once
+
+#include "core/kernel.h"
+#include "ops/mixer/problem.h"
+
+namespace dk {
+struct Op;
+}  // namespace dk
+
+namespace dk::mixer {
+
+extern const Kernel<Problem> kCudaGeneral;
+extern const Kernel<Problem> kCpuGeneral;
+extern const Kernel<Problem> kReference;
+
+// Zeroes the outputs of packed tokens that belong to no sequence, on the host.
+void zero_gaps(const Problem& p);
+
+// The ops' names and tables, for dispatch.
+extern Op op;
+extern Op commit_op;
+
+}  // namespace dk::mixer

@@ -1,0 +1,144 @@
+// What one call does with one sequence's slots and journal, for the host and the device.
+// Whatever the index tensors and the journal hold, the results are in bounds.
+#pragma once
+
+#include <cstdint>
+
+#include "ops/mixer/problem.h"
+
+namespace dk::mixer {
+
+// With `logs`, the write slot's states are stored before the tokens, if at all. With `spreads`,
+// the token slots' are stored. Otherwise the write slot's are stored after the last token.
+struct Turn : Sequence {
+  int64_t pending = 0;  // The read slot's journal entries that count.
+  bool logs = false;    // The tokens are appended to the write slot's journal.
+  bool folds = false;   // Before that, the pending entries move into the write slot's states.
+  bool spreads = false;
+  bool handed_over = false;  // See Handover.
+
+  [[nodiscard]] DK_INLINE int64_t first_entry() const { return folds ? 0 : pending; }
+  // The write slot's entries after the call.
+  [[nodiscard]] DK_INLINE int64_t entries() const { return logs ? first_entry() + length : 0; }
+};
+
+// `stored` is the count in the read slot's journal. Both numbers are 0 if that is not read.
+DK_INLINE Turn make_turn(const Problem& p, const Sequence& sequence, float stored,
+                         int64_t rejected) {
+  Turn turn = {sequence};
+  if (sequence.padding) return turn;
+  const bool sound = stored >= 0 && stored <= static_cast<float>(p.capacity);
+  const int64_t count = sound ? static_cast<int32_t>(stored) : 0;
+  if (!sound || rejected < 0 || rejected > count) {
+    turn.read_slot = turn.write_slot = kNoSlot;
+    turn.padding = true;
+    turn.faults = DK_FLAG_BAD_LENGTHS;
+    return turn;
+  }
+  turn.pending = count - rejected;
+  turn.logs = p.journal && !p.commits && turn.length <= p.capacity && turn.write_slot != kNoSlot;
+  turn.folds =
+      turn.logs && (turn.read_slot != turn.write_slot || turn.pending + turn.length > p.capacity);
+  turn.spreads = turn.length > 0 && turn.length <= p.slots_per_sequence;
+  turn.handed_over = turn.length > p.handover.limit;
+  return turn;
+}
+
+DK_INLINE int64_t count_offset(const Problem& p, int64_t slot, int64_t group) {
+  return p.journal.offset(slot, group) + p.entry.count;
+}
+
+DK_INLINE Turn turn_of(const Problem& p, int64_t n, int64_t group) {
+  const Sequence sequence = p.rule.sequences[n];
+  if (!p.journal || sequence.read_slot == kNoSlot) return make_turn(p, sequence, 0, 0);
+  return make_turn(p, sequence, p.journal.load<float>(count_offset(p, sequence.read_slot, group)),
+                   p.rejected ? p.rejected.load_integer(p.rejected.offset(n)) : 0);
+}
+
+// The slot for the states after token t of a turn that spreads, or kNoSlot.
+DK_INLINE int64_t token_slot(const Problem& p, int64_t n, int64_t t, int32_t& faults) {
+  const int64_t slot = p.token_slots.load_integer(p.token_slots.offset(n, t));
+  if (slot < p.rule.sequences.first_valid_slot) return kNoSlot;
+  if (slot < p.rule.sequences.final_slots) return slot;
+  faults |= DK_FLAG_BAD_SLOT;
+  return kNoSlot;
+}
+
+// A sequence's checkpoints. A faulty one ends the list.
+class CheckpointList {
+ public:
+  DK_INLINE CheckpointList(const Problem& p, int64_t n, const Sequence& sequence)
+      : all_(p.checkpoints), n_(n) {
+    for (; !sequence.padding && count < all_.per_sequence; ++count) {
+      if (slot(count) < p.rule.sequences.first_valid_slot) break;
+      if (slot(count) >= all_.pool_slots) faults |= DK_FLAG_BAD_SLOT;
+      if (position(count) < position(count - 1) || position(count) > sequence.length) {
+        faults |= DK_FLAG_BAD_LENGTHS;
+      }
+      if (faults != 0) break;
+    }
+  }
+
+  [[nodiscard]] DK_INLINE int64_t slot(int64_t j) const {
+    return all_.slots.load_integer(all_.slots.offset(n_, j));
+  }
+  // 0 before the first.
+  [[nodiscard]] DK_INLINE int64_t position(int64_t j) const {
+    return j < 0 ? 0 : all_.positions.load_integer(all_.positions.offset(n_, j));
+  }
+
+  int64_t count = 0;
+  int32_t faults = 0;
+
+ private:
+  const Checkpoints& all_;
+  int64_t n_;
+};
+
+// S <- decay S + key update, for one element. Replaying an entry gives the bits of its token.
+template <class Real>
+DK_INLINE Real advanced(Real state, Real decay, Real key, Real update) {
+#ifdef __CUDA_ARCH__
+  return fmaf(key, update, __fmul_rn(state, decay));
+#else
+  const Real decayed = state * decay;
+  return decayed + key * update;
+#endif
+}
+
+// The states that a turn starts from: the read slot's, and then its pending entries.
+template <class Real>
+struct Past {
+  const Problem& p;
+  const Turn& turn;
+  int64_t group;
+
+  [[nodiscard]] DK_INLINE Real state(int64_t member, int64_t i, int64_t j) const {
+    if (turn.read_slot == kNoSlot) return 0;
+    const View<4>& pool = p.rule.initial_state;
+    Real element = pool.load<Real>(pool.offset(turn.read_slot, p.value_head(group, member), i, j));
+    const int64_t decay = p.entry.decays + member * p.entry.decay_size + i % p.entry.decay_size;
+    const int64_t update = p.entry.updates + member * p.rule.value_dim + j;
+    for (int64_t e = 0; e < turn.pending; ++e) {
+      element = advanced(element, logged(e, decay), logged(e, i), logged(e, update));
+    }
+    return element;
+  }
+
+  // The group's channel `c` of qkv, where time 0 is the call's first token and `time` >= -S.
+  [[nodiscard]] DK_INLINE Real input(int64_t c, int64_t time) const {
+    const int64_t channel = p.channel(group, c);
+    if (time >= 0) return p.qkv.load<Real>(p.qkv.offset(turn.batch, turn.begin + time, channel));
+    if (turn.read_slot == kNoSlot) return 0;
+    const int64_t e = turn.pending + time;
+    if (e >= 0) return logged(e, p.entry.inputs + c);
+    return p.conv_state.load<Real>(p.conv_state.offset(turn.read_slot, channel, p.columns + e));
+  }
+
+ private:
+  [[nodiscard]] DK_INLINE Real logged(int64_t e, int64_t element) const {
+    return p.journal.load<Real>(p.journal.offset(turn.read_slot, group, e) + element);
+  }
+};
+
+}  // namespace dk::mixer

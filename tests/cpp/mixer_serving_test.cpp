@@ -1,0 +1,353 @@
+// Every kernel of the mixer and its commit, against the three ops run on each sequence alone.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "support/fixture.h"
+#include "support/mixer_server.h"
+
+namespace dk::test {
+namespace {
+
+class MixerTest : public KernelTest {
+ protected:
+  // Runs `script` on a new server.
+  template <class Script>
+  void with_server(const MixerCase& spec, const Script& script) {
+    if (on_cuda() && spec.dtype == DK_FLOAT64) return;
+    MixerServer server(spec, kernel());
+    script(server);
+    if (server.taken() > 0) count_as_checked();
+  }
+
+  // GDN and KDA, in each state layout.
+  template <class Script>
+  void with_servers(MixerCase spec, const Script& script) {
+    with_server(spec, script);
+    spec.per_channel = true;
+    spec.state_layout = DK_STATE_VK;
+    spec.dtype = DK_BFLOAT16;
+    with_server(spec, script);
+  }
+
+  void interleave(uint64_t seed, bool with_journal);
+};
+
+using Mixer = MixerTest;
+using MixerCommit = MixerTest;
+
+void prefill_then_decode(MixerServer& server) {
+  server.serve({{.slot = 2, .tokens = 11}, {.slot = 0, .tokens = 2, .fresh = true}});
+  server.serve({{.slot = 0}, {.slot = 2}}, {.packed = false});
+}
+
+TEST_P(Mixer, Options) {
+  for (const MixerCase& spec : std::vector<MixerCase>{
+           {.dtype = DK_FLOAT64, .state_dtype = DK_FLOAT64},
+           {.dtype = DK_FLOAT16, .gate_dtype = DK_FLOAT32, .conv_bias = true},
+           {.dtype = DK_BFLOAT16, .state_dtype = DK_BFLOAT16, .index_dtype = DK_INT64},
+           {.state_dtype = DK_BFLOAT16, .state_layout = DK_STATE_VK},
+           {.state_dtype = DK_FLOAT16, .norm_weight = false},
+           {.key_heads = 2, .value_heads = 4, .head_order = DK_HEADS_TILED},
+           {.key_heads = 2, .value_heads = 6, .other_constants = true},
+           {.per_channel = true, .decay_form = DK_DECAY_BOUNDED, .norm_gate = DK_NORM_GATE_SIGMOID},
+           {.decay_form = DK_DECAY_LOG, .gate_form = DK_GATE_ACTIVATED},
+           {.value_heads = 1, .gate_form = DK_GATE_TWICE_SIGMOID},
+           {.width = 1, .columns = 0},
+           {.width = 2, .columns = 4},
+           {.key_dim = 5, .value_dim = 3, .width = 6, .columns = 7}}) {
+    with_server(spec, prefill_then_decode);
+  }
+}
+
+TEST_P(Mixer, Layouts) {
+  for (const Layout layout : {Layout::kProjection, Layout::kOddStride, Layout::kOffByOne,
+                              Layout::kChannelFirst, Layout::kReversed, Layout::kSpread}) {
+    with_server({.dtype = DK_BFLOAT16, .token_layout = layout, .history_layout = layout},
+                prefill_then_decode);
+    with_server({.slots = 3, .pool_layout = layout}, prefill_then_decode);
+  }
+}
+
+TEST_P(Mixer, HeadsOfRealModels) {
+  for (MixerCase spec : std::vector<MixerCase>{
+           {.key_dim = 128, .value_dim = 128, .capacity = 4},
+           {.value_heads = 1, .key_dim = 128, .value_dim = 128, .per_channel = true},
+           {.value_heads = 1, .key_dim = 96, .value_dim = 192}}) {
+    spec.slots = 3;
+    spec.dtype = DK_BFLOAT16;
+    with_server(spec, [](MixerServer& server) {
+      server.serve({{.slot = 1, .tokens = small() ? 9 : 300}, {.slot = 2, .tokens = 3}});
+      server.serve({{.slot = 1, .tokens = 2}, {.slot = 2, .tokens = 2}}, {.packed = false});
+    });
+  }
+}
+
+TEST_P(Mixer, WithoutStatesOrSlots) {
+  const Requests rows = {{.slot = 0, .tokens = 9}, {.slot = 1, .tokens = 9}};
+  for (const int64_t slots : {0, 2}) {
+    with_servers({.slots = slots}, [&](MixerServer& server) {
+      server.serve(rows, {.packed = false, .indexed = false});
+      server.serve(rows, {.indexed = false, .unused_before = 2, .unused_after = 1});
+      server.serve({{.slot = 0}, {.slot = 1}}, {.packed = false, .indexed = false});
+    });
+  }
+}
+
+TEST_P(Mixer, PrefillDecodeEmptyAndPaddingRowsTogether) {
+  with_servers({.slots = 8, .first_valid_slot = 1}, [](MixerServer& server) {
+    server.call.pools.state.fill(0, 3, 4, NAN);
+    server.call.pools.conv_state.fill(0, 3, 4, NAN);
+    server.call.in_graph = on_cuda();
+    server.serve({{.slot = 0, .tokens = 6},
+                  {.slot = 3, .tokens = small() ? 20 : 150, .fresh = true},
+                  {.slot = 1, .write = 2},
+                  {.slot = 1, .tokens = 0, .write = 4},
+                  {.slot = -1},
+                  {.slot = 5, .tokens = 7, .write = -1},
+                  {.slot = 6, .tokens = 0, .fresh = true},
+                  {.slot = 7}},
+                 {.unused_before = 1, .unused_after = 2});
+  });
+}
+
+TEST_P(Mixer, NoSequencesOrNoTokens) {
+  with_server({}, [](MixerServer& server) {
+    server.serve({}, {.unused_after = 9});
+    server.serve({}, {.packed = false});
+    server.serve({{.slot = 1, .tokens = 0, .write = 2}}, {.packed = false});
+  });
+}
+
+TEST_P(Mixer, DraftsAreTakenBack) {
+  with_servers({.capacity = 6}, [](MixerServer& server) {
+    server.serve({{.slot = 1, .tokens = 4}, {.slot = 2, .tokens = 4}}, {.packed = false});
+    server.serve({{.slot = 1, .tokens = 4, .rejected = 3}, {.slot = 2, .tokens = 4}});
+    server.serve(
+        {{.slot = 1, .tokens = 6, .rejected = 4}, {.slot = 2, .tokens = 15, .rejected = 1}});
+    server.serve({{.slot = 1, .write = 3, .rejected = 2}, {.slot = 1, .tokens = 9, .write = 4}});
+  });
+}
+
+TEST_P(Mixer, AJournalDefersTheStatesUntilItIsFull) {
+  with_servers({.capacity = 3, .slots = 1}, [](MixerServer& server) {
+    for (int step = 0; step < 7; ++step) {
+      const Tensor before = server.call.pools.state;
+      server.serve({{}}, {.packed = false, .indexed = false});
+      EXPECT_EQ(bit_difference(server.call.pools.state, before).empty(), step != 3 && step != 6);
+    }
+  });
+}
+
+TEST_P(Mixer, AStateForEachToken) {
+  with_servers({.slots = 8}, [](MixerServer& server) {
+    server.serve({{.slot = 0, .tokens = 5, .token_slots = {0, 1, -1, 2, 3}},
+                  {.slot = 4, .tokens = 12, .token_slots = {5}},
+                  {.slot = 6, .tokens = 1, .token_slots = {7}}});
+    server.serve({{.slot = 1, .tokens = 3, .token_slots = {0, 1, 2}}}, {.packed = false});
+  });
+}
+
+TEST_P(Mixer, Checkpoints) {
+  const int64_t length = small() ? 19 : 200;
+  for (const bool own_pools : {false, true}) {
+    const MixerCase spec = {
+        .capacity = own_pools ? 2 : 0, .slots = 8, .own_checkpoint_pools = own_pools};
+    with_servers(spec, [&](MixerServer& server) {
+      server.serve({{.slot = 0, .tokens = 2}});
+      server.serve({{.slot = 0,
+                     .tokens = length,
+                     .checkpoint_positions = {0, 2, length - 7, length},
+                     .checkpoint_slots = {3, 4, 5, 6}},
+                    {.slot = 1, .tokens = 7},
+                    {.slot = 2, .checkpoint_positions = {1}, .checkpoint_slots = {7}}});
+      server.serve({{.slot = 5, .tokens = 6, .checkpoint_positions = {4}, .checkpoint_slots = {1}},
+                    {.slot = 6, .tokens = 6, .checkpoint_positions = {5}, .checkpoint_slots = {2}}},
+                   {.packed = false});
+    });
+  }
+}
+
+TEST_P(Mixer, ExtremeGatesAndZeroKeys) {
+  with_servers({.capacity = 4}, [](MixerServer& server) {
+    for (const int64_t tokens : {4, 4, 12}) {
+      server.frame({{.slot = 1, .tokens = tokens}});
+      server.call.a_log.fill(100);
+      server.call.g.fill(-200);
+      server.call.g.fill(1, 1, 2, 200);
+      server.call.beta.fill(1, 2, 3, -200);
+      server.call.conv_weight.fill(0, 16, 32, tokens == 12 ? 0 : 1e-4);
+      server.run_framed();
+    }
+  });
+}
+
+TEST_P(Mixer, InvariantCallsDoNotDependOnSplitsOrNeighbours) {
+  for (const int64_t capacity : {0, 70}) {
+    with_server({.capacity = capacity, .flags = DK_CALL_INVARIANT}, [](MixerServer& server) {
+      server.frame({{.slot = 1, .tokens = 66}, {.slot = 2, .tokens = 3}});
+      MixerCall part = server.call;
+      const MixerCall whole = server.call;
+      server.run_framed();
+      part.cu_seqlens = Tensor();
+      part.read_slots = Tensor::of(DK_INT32, {1});
+      for (const auto& [begin, end] : {std::pair{0, 64}, std::pair{64, 66}}) {
+        for (const auto tensor : std::initializer_list<Tensor MixerCall::*>{
+                 &MixerCall::qkv, &MixerCall::z, &MixerCall::g, &MixerCall::beta, &MixerCall::y}) {
+          part.*tensor = (whole.*tensor).slice(1, begin, end);
+        }
+        const MixerOutcome outcome = part.run(kernel());
+        if (server.taken() == 0) return;
+        EXPECT_EQ(bit_difference(outcome.y, server.call.y.slice(1, begin, end)), "");
+        static_cast<MixerMemory&>(part) = outcome;
+      }
+    });
+  }
+}
+
+// The host refuses each. A GPU sets the flag, and leaves out the sequence, or that one copy.
+TEST_P(Mixer, FaultyIndices) {
+  struct Fault {
+    Request request;
+    int64_t capacity;
+    int32_t flag;
+    bool skips_sequence;
+  };
+  for (const int64_t tokens : {2, 12}) {
+    for (Fault fault : std::vector<Fault>{
+             {{.slot = 6}, 0, DK_FLAG_BAD_SLOT, true},
+             {{.slot = 1, .write = 6}, 0, DK_FLAG_BAD_SLOT, true},
+             {{.slot = 1, .rejected = 1}, 4, DK_FLAG_BAD_LENGTHS, true},
+             {{.slot = 1, .rejected = -1}, 4, DK_FLAG_BAD_LENGTHS, true},
+             {{.slot = 5}, 4, DK_FLAG_BAD_LENGTHS, true},  // Its journal is NaN.
+             {{.slot = 1, .token_slots = Integers(tokens, 6)}, 0, DK_FLAG_BAD_SLOT, false},
+             {{.slot = 1, .checkpoint_positions = {13}, .checkpoint_slots = {2}},
+              0,
+              DK_FLAG_BAD_LENGTHS,
+              false},
+             {{.slot = 1, .checkpoint_positions = {1}, .checkpoint_slots = {6}},
+              0,
+              DK_FLAG_BAD_SLOT,
+              false}}) {
+      MixerServer server({.capacity = fault.capacity}, kernel());
+      fault.request.tokens = tokens;
+      server.frame({fault.request});
+      if (server.call.journal) server.call.journal.fill(0, 5, 6, NAN);
+      const MixerOutcome outcome = server.call.run(kernel());
+      if (outcome.status == DK_ERROR_UNSUPPORTED) continue;
+      count_as_checked();
+      EXPECT_EQ(outcome.status, on_cuda() ? DK_OK : DK_ERROR_VALUE) << outcome.message;
+      EXPECT_EQ(outcome.error_flag, on_cuda() ? fault.flag : 0);
+      EXPECT_EQ(outcome.stray_writes, "");
+      EXPECT_EQ(bit_difference(outcome.journal, server.call.journal), "");
+      const int64_t first_kept = on_cuda() && !fault.skips_sequence ? 2 : 0;
+      for (const auto pool : {&MixerStates::state, &MixerStates::conv_state}) {
+        EXPECT_EQ(bit_difference((outcome.pools.*pool).slice(0, first_kept, 6),
+                                 (server.call.pools.*pool).slice(0, first_kept, 6)),
+                  "");
+      }
+      if (on_cuda()) {
+        EXPECT_EQ(std::ranges::count(outcome.y.values, 0.0) == outcome.y.size(),
+                  fault.skips_sequence);
+      }
+    }
+  }
+}
+
+TEST_P(MixerCommit, LeavesStatesThatStandAlone) {
+  with_servers(
+      {.key_heads = 2, .value_heads = 4, .capacity = 5, .head_order = DK_HEADS_TILED},
+      [](MixerServer& server) {
+        server.serve(
+            {{.slot = 0, .tokens = 5}, {.slot = 1, .tokens = 2}, {.slot = 2, .tokens = 3}});
+        server.commit({{.slot = 0, .rejected = 1}, {.slot = -1}, {.slot = 1, .write = 3}});
+        server.serve({{.slot = 0}, {.slot = 1, .rejected = 2}, {.slot = 3}});
+        server.commit(
+            {{.slot = 0}, {.slot = 1}, {.slot = 2}, {.slot = 3}, {.slot = 4}, {.slot = 5}},
+            {.packed = false, .indexed = false});
+      });
+}
+
+// ---- Any interleaving ---------------------------------------------------------------------------
+
+MixerCase random_case(uint64_t seed, bool with_journal, Random& random) {
+  MixerCase spec = {.key_heads = random.integer(1, 2),
+                    .key_dim = random.pick({8, 16, 40}),
+                    .value_dim = random.pick({8, 24, 72}),
+                    .width = random.integer(2, 4),
+                    .capacity = with_journal ? random.pick({1, 4, 5, 9}) : 0,
+                    .slots = 9,
+                    .first_valid_slot = random.integer(0, 1),
+                    .dtype = random.pick({DK_FLOAT32, DK_FLOAT32, DK_BFLOAT16}),
+                    .state_dtype = random.pick({DK_FLOAT32, DK_FLOAT32, DK_BFLOAT16}),
+                    .index_dtype = random.pick({DK_INT32, DK_INT64}),
+                    .per_channel = random.chance(0.4),
+                    .conv_bias = random.chance(0.5),
+                    .state_layout = random.pick({DK_STATE_KV, DK_STATE_VK}),
+                    .head_order = random.pick({DK_HEADS_GROUPED, DK_HEADS_TILED}),
+                    .seed = seed};
+  spec.value_heads = spec.key_heads * random.integer(1, 3);
+  spec.columns = spec.width - random.integer(0, 1);
+  spec.own_checkpoint_pools = with_journal || spec.state_dtype != DK_FLOAT32;
+  return spec;
+}
+
+// Deals out the slots, so that no two uses meet.
+Requests random_requests(const MixerServer& server, Random& random) {
+  const MixerCase& spec = server.call.spec;
+  Integers unused(spec.slots - spec.first_valid_slot);
+  std::iota(unused.begin(), unused.end(), spec.first_valid_slot);
+  const auto deal = [&] {
+    if (unused.empty()) return int64_t{-1};
+    std::swap(unused[random.integer(0, std::ssize(unused) - 1)], unused.back());
+    const int64_t slot = unused.back();
+    unused.pop_back();
+    return slot;
+  };
+  const bool spreads = spec.capacity == 0 && random.chance(0.3);
+  const bool prefills = random.chance(0.5);
+  Requests requests(random.integer(1, 4));
+  for (Request& request : requests) {
+    request.slot = random.chance(0.1) ? spec.first_valid_slot - 1 : deal();
+    request.tokens =
+        prefills && random.chance(0.4) ? random.integer(6, 20) : random.pick({0, 1, 1, 2, 4, 5});
+    request.fresh = random.chance(0.15);
+    if (random.chance(0.2)) request.write = random.chance(0.3) ? -1 : deal();
+    if (request.slot < spec.first_valid_slot) continue;
+    request.rejected = random.integer(0, server.rejectable(request.slot));
+    if (spreads) request.token_slots = {deal(), request.slot, deal()};
+    for (int64_t position = 0; prefills && !unused.empty() && random.chance(0.3);) {
+      position = random.integer(position, request.tokens);
+      request.checkpoint_positions.push_back(position);
+      request.checkpoint_slots.push_back(deal());
+    }
+  }
+  return requests;
+}
+
+void MixerTest::interleave(uint64_t seed, bool with_journal) {
+  Random random(seed);
+  with_server(random_case(seed, with_journal, random), [&](MixerServer& server) {
+    for (int step = 0; step < (small() ? 6 : 12) && !HasFailure(); ++step) {
+      Requests requests = random_requests(server, random);
+      if (!with_journal || !random.chance(0.15)) {
+        server.serve(requests, {.unused_after = random.integer(0, 1)});
+        continue;
+      }
+      for (Request& request : requests)
+        request.checkpoint_positions = request.checkpoint_slots = {};
+      server.commit(requests);
+    }
+  });
+}
+
+TEST_P(Mixer, AnyInterleavingEqualsEachSequenceAlone) {
+  for (uint64_t seed = 1; seed <= (small() ? 4 : 16); ++seed) interleave(seed, seed % 2 == 0);
+}
+
+DK_TEST_EACH_KERNEL(Mixer, "mixer");
+DK_TEST_EACH_KERNEL(MixerCommit, "mixer_commit");
+
+}  // namespace
+}  // namespace dk::test
