@@ -1,4 +1,4 @@
-"""Gradients under torch.compile, CUDA graphs and torch.func; meta tensors; torch's own op checks."""
+"""Gradients under torch.compile, CUDA graphs and torch.func; meta tensors; opcheck."""
 
 import pytest
 import torch
