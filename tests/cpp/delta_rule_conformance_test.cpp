@@ -326,57 +326,9 @@ TEST_P(DeltaRuleConformance, LargeManyHeads) {
   check_case({kGdn, DK_BFLOAT16, 128, 128, Batch::packed({130, 1, 20, 65, 7}), 16, 32});
 }
 
-Case random_case(uint64_t seed, int64_t longest) {
-  Random random(seed);
-  const auto any_gate = [&] {
-    return random.pick({Gate::kAbsent, Gate::kPerHead, Gate::kPerChannel});
-  };
-  const auto any_dtype = [&] {
-    return random.pick<dk_dtype>({DK_FLOAT32, DK_BFLOAT16, DK_FLOAT16});
-  };
-  // Half of the cases keep to what tuned kernels take.
-  const bool tuned = random.chance(0.5);
-  Case spec{.rule = random.pick({kGdn, kKda, kGdn2}), .seed = seed};
-  if (tuned) {
-    spec.dtype = random.pick<dk_dtype>({DK_BFLOAT16, DK_BFLOAT16, DK_FLOAT16});
-    spec.key_dim = random.pick({64, 96, 128, 128});
-    spec.value_dim = spec.key_dim == 96 ? 192 : spec.key_dim;
-    spec.input_layout = random.pick({Layout::kDense, Layout::kProjection, Layout::kHeadsFirst});
-  } else {
-    spec.rule = {.g = any_gate(), .beta = any_gate(), .value_decay = random.chance(0.2)};
-    if (spec.rule.beta == Gate::kAbsent) {
-      spec.rule.erase = any_gate();
-      spec.rule.write = any_gate();
-    }
-    spec.dtype = any_dtype();
-    spec.key_dim = random.integer(4, 70);
-    spec.value_dim = random.integer(8, 70);
-    spec.input_layout = static_cast<Layout>(random.integer(0, 7));
-    spec.output_layout = random.pick({Layout::kDense, Layout::kOddStride, Layout::kChannelFirst});
-    spec.pool_layout = random.pick({Layout::kDense, Layout::kOddStride, Layout::kOffByOne});
-    spec.gate_dtype = any_dtype();
-  }
-  spec.batch = random_batch(random, random.chance(0.3) ? 1 : longest);
-  spec.key_heads = random.integer(1, 2);
-  spec.value_heads = spec.key_heads * random.integer(1, 2);
-  spec.head_order = random.pick<dk_head_order>({DK_HEADS_GROUPED, DK_HEADS_TILED});
-  spec.decay = random.pick({kNoDecay, kMildDecay, kMildDecay, 1.0});
-  if (spec.rule.g != Gate::kAbsent) {
-    spec.decay_form = static_cast<dk_decay_form>(random.integer(0, 2));
-  }
-  if (spec.rule.beta != Gate::kAbsent || spec.rule.erase != Gate::kAbsent) {
-    spec.gate_form = static_cast<dk_gate_form>(random.integer(0, 2));
-  }
-  spec.normalize_qk = random.chance(0.5);
-  spec.decay_dtype = random.chance(0.5) ? DK_FLOAT32 : spec.dtype;
-  spec.state_dtype = random.chance(0.7) ? DK_FLOAT32 : DK_BFLOAT16;
-  spec.state_layout = random.pick<dk_state_layout>({DK_STATE_KV, DK_STATE_VK});
-  return spec;
-}
-
 TEST_P(DeltaRuleConformance, RandomMixesOfFeatures) {
   for (uint64_t seed = 1; seed <= (small() ? 24 : 120); ++seed) {
-    check_case(random_case(seed, small() ? 70 : 140));
+    check_case(random_delta_rule(seed, small() ? 70 : 140));
   }
 }
 

@@ -20,17 +20,12 @@ DeltaRuleCall repeated_key_call(Case spec, int64_t tokens, double beta) {
   spec.decay = kNoDecay;
   spec.gate_dtype = DK_FLOAT32;
   DeltaRuleCall call(spec);
-  call.q = call.k = call.k.take(1, Integers(tokens, 0));
-  for (Tensor* gate : {&call.beta, &call.erase, &call.write}) gate->fill(beta);
-  call.description += concat("; one key, beta ", beta);
+  call.repeat_first_key(beta);
   return call;
 }
 
-// Errors do not fade when a key repeats. For bf16 the limit is flash-linear-attention's error on
-// an H100, and fp16 gets the same multiple of its usual limit.
 double repeated_key_limit(dk_dtype dtype, double beta) {
-  if (dtype == DK_FLOAT32) return error_limit(dtype);
-  return (beta > 1 ? 9.6e-2 : 1.6e-2) * error_limit(dtype) / error_limit(DK_BFLOAT16);
+  return repeated_key_factor(dtype, beta) * error_limit(dtype);
 }
 
 class DeltaRuleNumerics : public KernelTest {
@@ -45,12 +40,7 @@ class DeltaRuleNumerics : public KernelTest {
 
   void check_unit_key(const Case& spec, int64_t tokens, double beta) {
     DeltaRuleCall call = repeated_key_call(spec, tokens, beta);
-    // Entries of one power of two give a length of exactly 1 in every dtype.
-    const int64_t used = spec.key_dim >= 64 ? 64 : 16;
-    call.k.generate([&](int64_t i) {
-      return i % spec.key_dim < used ? std::copysign(1 / std::sqrt(used), call.k.values[i]) : 0;
-    });
-    call.q = call.k;
+    call.make_keys_exact_units();
     const std::optional<Outcome> outcome = run(call);
     if (!outcome) return;
     const double limit = repeated_key_limit(spec.dtype, beta);

@@ -38,8 +38,7 @@ class Runtime : public KernelTest {
 
   static void expect_identical(const Call& call, const Outcome& actual, const Outcome& expected) {
     expect_clean(call, actual);
-    expect_same_bits(call, "output", actual.output, expected.output);
-    expect_same_bits(call, "state", actual.final_state, expected.final_state);
+    expect_same_bits(call, "repeated", actual, expected);
   }
 };
 

@@ -10,6 +10,8 @@ namespace {
 // One token for decode kernels, and more than a chunk for the others.
 constexpr int64_t kLengths[] = {1, 72};
 
+bool is_backward(const KernelRow& kernel) { return kernel.op.ends_with("_backward"); }
+
 class Sequences : public KernelTest {
  protected:
   // Runs one sequence as several calls that hand on the state, and joins their outputs.
@@ -41,14 +43,13 @@ class Sequences : public KernelTest {
         input->fill(1, edges[spoilt], edges[spoilt + 1], value);
       }
       changed->initial_state.fill(0, spoilt, spoilt + 1, value);
+      changed->grad_final_state.fill(0, spoilt, spoilt + 1, value);
       changed->description += concat("; sequence ", spoilt, " set to ", value);
       const Outcome outcome = run(*changed).value();
       const int other = 1 - spoilt;
-      expect_same_bits(*changed, "the other's output",
-                       outcome.output.slice(1, edges[other], edges[other + 1]),
-                       clean->output.slice(1, edges[other], edges[other + 1]));
-      expect_same_bits(*changed, "the other's state", outcome.final_state.take(0, {other}),
-                       clean->final_state.take(0, {other}));
+      expect_same_bits(*changed, "the other sequence",
+                       outcome.of_sequence(other, 1, edges[other], edges[other + 1]),
+                       clean->of_sequence(other, 1, edges[other], edges[other + 1]));
     }
   }
 
@@ -62,9 +63,7 @@ class Sequences : public KernelTest {
       EXPECT_EQ(outcome.stray_writes, "");
       EXPECT_EQ(outcome.status, on_cuda() ? DK_OK : DK_ERROR_VALUE) << outcome.message;
       EXPECT_EQ(outcome.error_flag, on_cuda() ? flag : 0);
-      if (on_cuda()) continue;
-      expect_same_bits(*call, "output", outcome.output, call->output);
-      expect_same_bits(*call, "state", outcome.final_state, call->initial_state);
+      if (!on_cuda()) expect_same_bits(*call, "after an error", outcome, Outcome::before(*call));
     }
   }
 
@@ -84,10 +83,11 @@ TEST_P(Sequences, EmptySequenceReturnsItsInitialState) {
         const std::optional<Outcome> outcome = check(*call);
         if (!outcome) continue;
         const Tensor state = outcome->final_state.take(0, {0});
-        if (states == States::kFinal) {
-          expect_zero(*call, "state", state);
+        const Tensor& given = call->backward ? call->grad_final_state : call->initial_state;
+        if (given) {
+          expect_same_bits(*call, "state", state, given.take(0, {0}));
         } else {
-          expect_same_bits(*call, "state", state, call->initial_state.take(0, {0}));
+          expect_zero(*call, "state", state);
         }
       }
     }
@@ -143,6 +143,7 @@ TEST_P(Sequences, PaddingSlotTouchesNoState) {
         .rows = 2, .tokens = tokens, .states = States::kInPlace, .slots = 2, .read_slots = {0, -1}};
     for (const auto& call : calls(batch)) {
       for (Tensor* input : call->token_inputs()) input->fill(0, 1, 2, NAN);
+      call->grad_final_state.fill(0, 1, 2, NAN);
       check_shared(*call);
     }
   }
@@ -157,16 +158,6 @@ TEST_P(Sequences, FreshStartIgnoresASlotOfNan) {
       call->initial_state.fill(0);
       call->fresh = {};
       expect_matches(*call, *outcome, shared_reference(*call));
-    }
-  }
-}
-
-TEST_P(Sequences, PiecesGiveWhatOneCallGives) {
-  for (const Integers& lengths : {Integers{5, 2}, Integers{1, 1, 1, 1, 1}, Integers{72, 8}}) {
-    for (const auto& call : calls({.tokens = Batch::packed(lengths).tokens})) {
-      if (const auto joined = run_in_pieces(*call, lengths)) {
-        expect_matches(*call, *joined, shared_reference(*call));
-      }
     }
   }
 }
@@ -190,6 +181,7 @@ TEST_P(Sequences, SlotPastThePoolIsReported) {
     Batch batch{
         .rows = 2, .tokens = tokens, .states = States::kInPlace, .slots = 3, .read_slots = {0, 3}};
     check_bad_indices(batch, DK_FLAG_BAD_SLOT);
+    if (is_backward(kernel())) continue;  // It writes no slot.
     batch.read_slots = {0, 1};
     batch.write_slots = {0, (int64_t{1} << 32U) + 1};  // Slot 1, if cut to 32 bits.
     batch.index_dtype = DK_INT64;
@@ -208,18 +200,40 @@ TEST_P(Sequences, InvariantAloneOrInABatch) {
         const std::unique_ptr<Call> alone = call->slice(axis, 1, end);
         alone->cu_seqlens = {};
         alone->initial_state = call->initial_state.take(0, {1});
+        alone->grad_final_state = call->grad_final_state.take(0, {1});
         alone->final_state = call->final_state.take(0, {1});
         const std::optional<Outcome> together = check(*call);
         const std::optional<Outcome> outcome = together ? run(*alone) : std::nullopt;
         if (!outcome) continue;
-        expect_same_bits(*alone, "output", outcome->output, together->output.slice(axis, 1, end));
-        expect_same_bits(*alone, "state", outcome->final_state, together->final_state.take(0, {1}));
+        expect_same_bits(*alone, "alone", outcome->of_sequence(0, axis, 0, end - 1),
+                         together->of_sequence(1, axis, 1, end));
       }
     }
   }
 }
 
-TEST_P(Sequences, InvariantWholeOrSplit) {
+DK_TEST_EACH_KERNEL(Sequences, "");
+
+// Only a forward pass hands its state on, and is blind to later tokens.
+using ForwardSequences = Sequences;
+
+std::vector<KernelRow> forward_rows() {
+  std::vector<KernelRow> rows = kernel_rows("");
+  std::erase_if(rows, is_backward);
+  return rows;
+}
+
+TEST_P(ForwardSequences, PiecesGiveWhatOneCallGives) {
+  for (const Integers& lengths : {Integers{5, 2}, Integers{1, 1, 1, 1, 1}, Integers{72, 8}}) {
+    for (const auto& call : calls({.tokens = Batch::packed(lengths).tokens})) {
+      if (const auto joined = run_in_pieces(*call, lengths)) {
+        expect_matches(*call, *joined, shared_reference(*call));
+      }
+    }
+  }
+}
+
+TEST_P(ForwardSequences, InvariantWholeOrSplit) {
   std::vector<Integers> splits = {{64, small() ? 8 : 136}};
   if (!small()) splits.push_back({128, 64, 1});
   const bool chunked = on_cuda() && kernel().op == "delta_rule" &&
@@ -237,7 +251,7 @@ TEST_P(Sequences, InvariantWholeOrSplit) {
   }
 }
 
-TEST_P(Sequences, InvariantToLaterTokens) {
+TEST_P(ForwardSequences, InvariantToLaterTokens) {
   constexpr int64_t kKept = 37;
   for (const auto& call : invariant_calls({.tokens = 72})) {
     const std::optional<Outcome> before = run(*call);
@@ -252,7 +266,7 @@ TEST_P(Sequences, InvariantToLaterTokens) {
   }
 }
 
-DK_TEST_EACH_KERNEL(Sequences, "");
+INSTANTIATE_TEST_SUITE_P(, ForwardSequences, testing::ValuesIn(forward_rows()), kernel_label);
 
 }  // namespace
 }  // namespace dk::test

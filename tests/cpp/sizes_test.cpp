@@ -2,7 +2,7 @@
 #include "core/dtype.h"
 #include "core/error.h"
 #include "support/causal_conv_case.h"
-#include "support/delta_rule_case.h"
+#include "support/delta_rule_backward_case.h"
 #include "support/fixture.h"
 
 namespace dk::test {
@@ -36,7 +36,7 @@ TEST_P(WideOffsets, EachTensorInTurnSpansNineGigabytes) {
   for (const Batch& batch : {Batch{.tokens = small() ? 8 : 72}, Batch{.rows = 3, .tokens = 1}}) {
     for (const auto& call : calls(batch, /*few=*/true)) {
       std::vector<Tensor*> tensors = call->token_inputs();
-      tensors.push_back(&call->output);
+      for (Tensor* output : call->token_outputs()) tensors.push_back(output);
       for (size_t i = 0; i < tensors.size(); ++i) {
         if (!*tensors[i]) continue;
         SCOPED_TRACE(concat("token tensor ", i, " of ", tensors.size()));
@@ -104,12 +104,19 @@ class DeltaRuleSizes : public KernelTest {
     if (!IsSkipped() && small()) GTEST_SKIP() << "too large for an emulator or a sanitizer";
   }
 
+  static std::unique_ptr<DeltaRuleCall> make_call(const DeltaRuleCase& spec) {
+    if (kernel().op == "delta_rule") return std::make_unique<DeltaRuleCall>(spec);
+    return std::make_unique<DeltaRuleBackwardCall>(spec);
+  }
+
   // Packs `count` sequences that repeat seven different ones, so the reference runs only on those.
   void check_repeats(DeltaRuleCase spec, int64_t count, int64_t length) {
     constexpr int64_t kDistinct = 7;
     if (!on_cuda()) spec.key_dim = spec.value_dim = 4;  // The host has no grid and no tuned sizes.
     spec.batch = Batch::packed(Integers(kDistinct, length));
-    const DeltaRuleCall distinct(spec);
+    const std::unique_ptr<Call> distinct = make_call(spec);
+    // These have a row for each sequence, which would be too many.
+    if (distinct->backward) distinct->grad_final_state = distinct->final_state = {};
     Integers tokens(count * length);
     for (int64_t t = 0; t < count * length; ++t) tokens[t] = t % (kDistinct * length);
     Integers reads(count);
@@ -118,15 +125,12 @@ class DeltaRuleSizes : public KernelTest {
       reads[n] = n % kDistinct;
       writes[n] = n < count - kDistinct ? -1 : reads[n];
     }
-    const std::unique_ptr<Call> call = distinct.take(1, tokens);
+    const std::unique_ptr<Call> call = distinct->take(1, tokens);
     call->cu_seqlens = Tensor::of(DK_INT32, Batch::packed(Integers(count, length)).cu_seqlens);
     call->read_slots = Tensor::of(DK_INT32, reads);
     call->write_slots = Tensor::of(DK_INT32, writes);
     const std::optional<Outcome> outcome = run(*call);
-    if (!outcome) return;
-    Outcome expected = reference(distinct);
-    expected.output = expected.output.take(1, tokens);
-    expect_matches(*call, *outcome, expected);
+    if (outcome) expect_matches(*call, *outcome, reference(*distinct).take(1, tokens));
   }
 };
 
@@ -141,16 +145,15 @@ TEST_P(DeltaRuleSizes, LargeNumberOfSequences) {
 // One token repeats by a stride of 0. The state soon settles, so a short run gives the last rows.
 TEST_P(DeltaRuleSizes, LargeNumberOfChunksInOneSequence) {
   constexpr int64_t kChecked = 128;
-  DeltaRuleCall call({kGdn, DK_BFLOAT16, 64, 64, {.tokens = 2 * kChecked}, 1, 1});
-  call.g.fill(-1);
-  for (Tensor* input : call.token_inputs()) input->broadcast(1);
-  Outcome expected = reference(call);
-  expected.output = expected.output.slice(1, kChecked, 2 * kChecked);
+  const auto call = make_call({kGdn, DK_BFLOAT16, 64, 64, {.tokens = 2 * kChecked}, 1, 1});
+  call->g.fill(-1);
+  for (Tensor* input : call->token_inputs()) input->broadcast(1);
+  const Outcome expected = reference(*call).of_sequence(0, 1, kChecked, 2 * kChecked);
 
-  const std::unique_ptr<Call> tail = call.slice(1, 0, kChecked);
+  const std::unique_ptr<Call> tail = call->slice(1, 0, kChecked);
   std::vector<Tensor*> tensors = tail->token_inputs();
   for (Tensor* input : tensors) input->broadcast(1);
-  tensors.push_back(&tail->output);
+  for (Tensor* output : tail->token_outputs()) tensors.push_back(output);
   for (Tensor* tensor : tensors) {
     tensor->hidden_axis = 1;
     tensor->hidden = (on_cuda() ? 65536 : 64) * int64_t{64};  // The host has no grid.
@@ -159,6 +162,8 @@ TEST_P(DeltaRuleSizes, LargeNumberOfChunksInOneSequence) {
 }
 
 DK_TEST_EACH_KERNEL(DeltaRuleSizes, "delta_rule");
+INSTANTIATE_TEST_SUITE_P(Backward, DeltaRuleSizes,
+                         testing::ValuesIn(kernel_rows("delta_rule_backward")), kernel_label);
 
 }  // namespace
 }  // namespace dk::test

@@ -15,8 +15,10 @@ class Strides : public KernelTest {
         check_shared(*call);
         if (layout == Layout::kReversed) continue;  // Only inputs may run backwards.
         SCOPED_TRACE("outputs and states too");
-        call->output.lay_out(layout);
-        for (Tensor* other : {&call->initial_state, &call->final_state}) other->lay_out(layout, 0);
+        for (Tensor* output : call->token_outputs()) output->lay_out(layout);
+        for (Tensor* other : {&call->initial_state, &call->final_state, &call->grad_final_state}) {
+          other->lay_out(layout, 0);
+        }
         check_shared(*call);
       }
     }
@@ -38,6 +40,7 @@ TEST_P(Strides, BroadcastInputsAndSpreadIndices) {
     for (const auto& call : calls(batch)) {
       for (Tensor* input : call->token_inputs()) input->broadcast(0);
       call->initial_state.broadcast(0);
+      call->grad_final_state.broadcast(0);
       call->read_slots.lay_out(Layout::kSpread);
       call->fresh.lay_out(Layout::kSpread);
       check_shared(*call);

@@ -37,10 +37,18 @@ Call::Call() = default;
 Call::Call(const Call&) = default;
 Call::~Call() = default;
 
+std::vector<Tensor*> Call::token_outputs() {
+  std::vector<Tensor*> tensors = {&output};
+  for (Gradient& gradient : gradients) {
+    if (gradient.per_token) tensors.push_back(&gradient.tensor);
+  }
+  return tensors;
+}
+
 std::unique_ptr<Call> Call::take(int axis, const Integers& indices) const {
   std::unique_ptr<Call> part = clone();
   std::vector<Tensor*> tensors = part->token_inputs();
-  tensors.push_back(&part->output);
+  for (Tensor* tensor : part->token_outputs()) tensors.push_back(tensor);
   for (Tensor* tensor : tensors) {
     // Kernels differ in the layouts that they take, so a channel-first tensor stays one.
     const bool channel_first =
@@ -77,6 +85,26 @@ void Call::set_batch(const Batch& batch, dk_dtype state_dtype, Integers initial_
     final_shape.insert(final_shape.begin(), slots);
     final_state = Tensor(state_dtype, final_shape, NAN);
   }
+}
+
+void Call::reverse(const Batch& batch, Random& random) {
+  const auto like = [&](const Tensor& pool) {
+    Integers shape = pool.shape;
+    shape[0] = batch.sequence_count();
+    return Tensor(pool.dtype, shape, NAN);
+  };
+  backward = true;
+  if (output) grad_output = Tensor(output.dtype, output.shape);
+  grad_output.generate([&](int64_t) { return random.normal(); });
+  if (final_state || in_place) grad_final_state = like(in_place ? initial_state : final_state);
+  // Of about the size that the tokens add to it.
+  grad_final_state.generate([&](int64_t) { return 0.1 * random.normal(); });
+  if (initial_state || final_state) final_state = like(initial_state ? initial_state : final_state);
+  in_place = false;
+}
+
+void Call::add_gradient(const char* name, const Tensor& input, bool per_token) {
+  if (input) gradients.push_back({name, Tensor(input.dtype, input.shape, NAN), per_token});
 }
 
 }  // namespace dk::test

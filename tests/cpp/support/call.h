@@ -1,4 +1,4 @@
-// What the calls of every op share: sequences, states and one output per token.
+// What the calls of every op share: sequences, states, one output per token, and further gradients.
 #pragma once
 
 #include <functional>
@@ -33,6 +33,13 @@ struct Batch {
   [[nodiscard]] std::string describe() const;
 };
 
+// An output of a backward pass, beside Call::output and Call::final_state.
+struct Gradient {
+  const char* name;
+  Tensor tensor;
+  bool per_token = true;  // Indexed [batch, token, ...]. Otherwise it is a sum over all tokens.
+};
+
 // Gives a call's tensors their place in memory. Each returns nullptr for an absent argument.
 class Placer {
  public:
@@ -41,6 +48,7 @@ class Placer {
   virtual const dk_tensor* output() = 0;
   virtual const dk_tensor* initial_state() = 0;
   virtual const dk_tensor* final_state() = 0;
+  virtual const dk_tensor* gradient(const std::string& name) = 0;
   virtual const dk_slots* slots() = 0;
 };
 
@@ -56,6 +64,8 @@ class Call {
   [[nodiscard]] virtual Entry bind(Placer& placer) const = 0;
   // The inputs indexed [batch, token, ...], absent ones included.
   virtual std::vector<Tensor*> token_inputs() = 0;
+  // `output`, and the gradients that are indexed like it.
+  std::vector<Tensor*> token_outputs();
 
   // The call with these indices of its batch (axis 0) or token (axis 1) axis, and the same states.
   [[nodiscard]] std::unique_ptr<Call> take(int axis, const Integers& indices) const;
@@ -70,6 +80,16 @@ class Call {
   bool in_place = false;       // `initial_state` is the final state too.
   uint64_t flags = 0;
 
+  // In a backward pass, `output` is the gradient of the input that has the output's shape, and
+  // `final_state` is the gradient of the initial state, with one row per sequence.
+  bool backward = false;
+  Tensor grad_output;  // One of token_inputs().
+  Tensor grad_final_state;
+  std::vector<Gradient> gradients;  // What they hold before the call: NaN.
+  // For inputs at which true gradients vanish: each error is taken relative to at least this
+  // fraction of the norm of `output`.
+  double vanishing = 0;
+
  protected:
   Call();
   Call(const Call&);
@@ -77,6 +97,11 @@ class Call {
   // Sets the index tensors and the states, given the shapes of one slot of each.
   void set_batch(const Batch& batch, dk_dtype state_dtype, Integers initial_shape,
                  Integers final_shape, Random& random);
+
+  // Turns a forward call into its backward pass, with random gradients of its results.
+  void reverse(const Batch& batch, Random& random);
+  // Asks for the gradient of `input`, if that is present, in its dtype.
+  void add_gradient(const char* name, const Tensor& input, bool per_token = true);
 };
 
 }  // namespace dk::test

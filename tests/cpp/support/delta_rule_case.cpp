@@ -3,6 +3,9 @@
 #include <cmath>
 #include <sstream>
 
+#include "core/error.h"
+#include "support/batches.h"
+
 namespace dk::test {
 namespace {
 
@@ -117,7 +120,22 @@ std::vector<Tensor*> DeltaRuleCall::token_inputs() {
   return {&q, &k, &v, &g, &beta, &erase, &write, &value_decay};
 }
 
-Entry DeltaRuleCall::bind(Placer& placer) const {
+void DeltaRuleCall::repeat_first_key(double gate_value) {
+  q = k = k.take(1, Integers(k.shape[1], 0));
+  for (Tensor* gate : {&beta, &erase, &write}) gate->fill(gate_value);
+  description += concat("; one key, beta ", gate_value);
+}
+
+void DeltaRuleCall::make_keys_exact_units() {
+  const int64_t size = k.shape.back();
+  const int64_t used = size >= 64 ? 64 : 16;
+  k.generate([&](int64_t i) {
+    return i % size < used ? std::copysign(1 / std::sqrt(used), k.values[i]) : 0;
+  });
+  q = k;
+}
+
+dk_delta_rule_args DeltaRuleCall::bind_inputs(Placer& placer) const {
   dk_delta_rule_args args = options;
   args.q = placer.input("q", q);
   args.k = placer.input("k", k);
@@ -132,10 +150,15 @@ Entry DeltaRuleCall::bind(Placer& placer) const {
   args.cu_seqlens = placer.input("cu_seqlens", cu_seqlens);
   args.initial_state = placer.initial_state();
   args.slots = placer.slots();
-  args.o = placer.output();
-  args.final_state = placer.final_state();
   args.scale = scale ? &*scale : nullptr;
   args.norm_eps = norm_eps ? &*norm_eps : nullptr;
+  return args;
+}
+
+Entry DeltaRuleCall::bind(Placer& placer) const {
+  dk_delta_rule_args args = bind_inputs(placer);
+  args.o = placer.output();
+  args.final_state = placer.final_state();
   return [args](const dk_call* call, dk_plan* plan) {
     return plan != nullptr ? dk_delta_rule_plan(&args, call, plan) : dk_delta_rule(&args, call);
   };
@@ -153,6 +176,59 @@ std::vector<DeltaRuleCase> typical_delta_rules(const Batch& batch, bool few) {
   cases.push_back({kKda, DK_FLOAT32, 64, 64, batch});
   cases.push_back({kGdn2, DK_FLOAT32, 24, 40, batch});
   return cases;
+}
+
+DeltaRuleCase random_delta_rule(uint64_t seed, int64_t longest) {
+  Random random(seed);
+  const auto any_gate = [&] {
+    return random.pick({Gate::kAbsent, Gate::kPerHead, Gate::kPerChannel});
+  };
+  const auto any_dtype = [&] {
+    return random.pick<dk_dtype>({DK_FLOAT32, DK_BFLOAT16, DK_FLOAT16});
+  };
+  // Half of the cases keep to what tuned kernels take.
+  const bool tuned = random.chance(0.5);
+  DeltaRuleCase spec{.rule = random.pick({kGdn, kKda, kGdn2}), .seed = seed};
+  if (tuned) {
+    spec.dtype = random.pick<dk_dtype>({DK_BFLOAT16, DK_BFLOAT16, DK_FLOAT16});
+    spec.key_dim = random.pick({64, 96, 128, 128});
+    spec.value_dim = spec.key_dim == 96 ? 192 : spec.key_dim;
+    spec.input_layout = random.pick({Layout::kDense, Layout::kProjection, Layout::kHeadsFirst});
+  } else {
+    spec.rule = {.g = any_gate(), .beta = any_gate(), .value_decay = random.chance(0.2)};
+    if (spec.rule.beta == Gate::kAbsent) {
+      spec.rule.erase = any_gate();
+      spec.rule.write = any_gate();
+    }
+    spec.dtype = any_dtype();
+    spec.key_dim = random.integer(4, 70);
+    spec.value_dim = random.integer(8, 70);
+    spec.input_layout = static_cast<Layout>(random.integer(0, 7));
+    spec.output_layout = random.pick({Layout::kDense, Layout::kOddStride, Layout::kChannelFirst});
+    spec.pool_layout = random.pick({Layout::kDense, Layout::kOddStride, Layout::kOffByOne});
+    spec.gate_dtype = any_dtype();
+  }
+  spec.batch = random_batch(random, random.chance(0.3) ? 1 : longest);
+  spec.key_heads = random.integer(1, 2);
+  spec.value_heads = spec.key_heads * random.integer(1, 2);
+  spec.head_order = random.pick<dk_head_order>({DK_HEADS_GROUPED, DK_HEADS_TILED});
+  spec.decay = random.pick({kNoDecay, kMildDecay, kMildDecay, 1.0});
+  if (spec.rule.g != Gate::kAbsent) {
+    spec.decay_form = static_cast<dk_decay_form>(random.integer(0, 2));
+  }
+  if (spec.rule.beta != Gate::kAbsent || spec.rule.erase != Gate::kAbsent) {
+    spec.gate_form = static_cast<dk_gate_form>(random.integer(0, 2));
+  }
+  spec.normalize_qk = random.chance(0.5);
+  spec.decay_dtype = random.chance(0.5) ? DK_FLOAT32 : spec.dtype;
+  spec.state_dtype = random.chance(0.7) ? DK_FLOAT32 : DK_BFLOAT16;
+  spec.state_layout = random.pick<dk_state_layout>({DK_STATE_KV, DK_STATE_VK});
+  return spec;
+}
+
+double repeated_key_factor(dk_dtype dtype, double beta) {
+  if (dtype == DK_FLOAT32) return 1;
+  return (beta > 1 ? 9.6e-2 : 1.6e-2) / 5e-3;
 }
 
 }  // namespace dk::test

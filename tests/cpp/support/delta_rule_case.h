@@ -68,14 +68,30 @@ class DeltaRuleCall : public Call {
   [[nodiscard]] Entry bind(Placer& placer) const override;
   std::vector<Tensor*> token_inputs() override;
 
+  // Gives every token the first one's key, as its query too, and one value to beta, erase and
+  // write.
+  void repeat_first_key(double gate_value);
+  // Entries of one power of two give q and k a length of exactly 1 in every dtype. Needs K >= 16.
+  void make_keys_exact_units();
+
   Tensor q, k, v, g, beta, erase, write, value_decay, a_log, dt_bias;
   std::optional<double> scale;
   std::optional<double> norm_eps;
   dk_delta_rule_args options = {};  // All but the pointers.
+
+ protected:
+  [[nodiscard]] dk_delta_rule_args bind_inputs(Placer& placer) const;
 };
 
 // The three rules at the dtypes and head sizes that kernels are tuned for, and at an odd size.
 // `few` keeps one case for each rule and each kind of kernel.
 std::vector<DeltaRuleCase> typical_delta_rules(const Batch& batch, bool few);
+
+// Any valid mix of features, with no sequence above `longest` tokens.
+DeltaRuleCase random_delta_rule(uint64_t seed, int64_t longest);
+
+// Errors do not fade when a key repeats, so limits are this many times the usual ones. For bf16
+// outputs that gives flash-linear-attention's error on an H100.
+double repeated_key_factor(dk_dtype dtype, double beta);
 
 }  // namespace dk::test

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "support/causal_conv_case.h"
+#include "support/delta_rule_backward_case.h"
 #include "support/delta_rule_case.h"
 
 namespace dk::test {
@@ -35,8 +36,8 @@ Footprint footprint_of(const Call& call, const Outcome& outcome) {
   std::vector<bool> written(slots);
   for (int64_t n = 0; n < count; ++n) {
     if (at(reads, n, n) < call.first_valid_slot) continue;
-    const int64_t slot = at(writes, n, n);
-    if (slot >= call.first_valid_slot && slot < slots) written[slot] = true;
+    const int64_t slot = call.backward ? n : at(writes, n, n);
+    if ((call.backward || slot >= call.first_valid_slot) && slot < slots) written[slot] = true;
     if (!call.output) continue;
     const int64_t end = at(call.cu_seqlens, n + 1, (n + 1) * tokens);
     for (int64_t t = at(call.cu_seqlens, n, n * tokens); t < end; ++t) {
@@ -64,7 +65,46 @@ void report(const Call& call, const std::string& problem) {
   ADD_FAILURE() << problem << "\n  in " << call.description;
 }
 
+void expect_unused_tokens_zero(const Call& call, const std::string& what, const Tensor& actual,
+                               const Footprint& footprint) {
+  const auto tokens = static_cast<int64_t>(footprint.computed_tokens.size());
+  for (int64_t t = 0; t < tokens; ++t) {
+    const int64_t width = actual.size() / tokens;
+    const auto row = actual.values.begin() + t * width;
+    if (!footprint.computed_tokens[t] && std::count(row, row + width, 0.0) != width) {
+      return report(call, what + " of unused token " + std::to_string(t) + " is not zero");
+    }
+  }
+}
+
+// A gradient's elements are sums with random signs. The norm of only a few is small by chance now
+// and then, while their rounding errors are not.
+bool has_few_elements(const Tensor& gradient) {
+  return gradient.size() - std::count(gradient.values.begin(), gradient.values.end(), 0.0) < 16;
+}
+
+// The root mean square of a gradient's norm, over random signs of the gradients that come in.
+double typical_norm(const Call& call, const std::string& op, const char* name) {
+  constexpr int kDraws = 8;
+  Random random(1);
+  const std::unique_ptr<Call> other = call.clone();
+  double squares = 0;
+  for (int draw = 0; draw < kDraws; ++draw) {
+    for (Tensor* given : {&other->grad_output, &other->grad_final_state}) {
+      for (double& value : given->values) value *= random.pick({-1, 1});
+    }
+    squares += std::pow(norm_of(reference_of(*other, op).gradient(name)), 2);
+  }
+  return std::sqrt(squares / kDraws);
+}
+
 }  // namespace
+
+double gradient_limit(dk_dtype dtype) {
+  if (dtype == DK_BFLOAT16) return 1e-2;
+  if (dtype == DK_FLOAT16) return 4e-3;
+  return dtype == DK_FLOAT32 ? 1e-4 : 1e-11;
+}
 
 double error_limit(dk_dtype dtype) {
   if (dtype == DK_BFLOAT16) return 5e-3;
@@ -143,7 +183,7 @@ const Outcome& KernelTest::shared_reference(const Call& call) {
   static std::map<std::string, Outcome> cache;
   const testing::TestInfo& info = *testing::UnitTest::GetInstance()->current_test_info();
   const std::string name = info.name();
-  const std::string test = info.test_suite_name() + name.substr(0, name.find('/'));
+  const std::string test = info.test_suite_name() + name.substr(0, name.find('/')) + kernel().op;
   if (test != cached_test) cache.clear();
   cached_test = test;
   if (!cache.contains(call.description)) cache.emplace(call.description, reference(call));
@@ -155,6 +195,10 @@ KernelTest::Calls KernelTest::calls(const Batch& batch, bool few) {
   if (kernel().op == "delta_rule") {
     for (const DeltaRuleCase& spec : typical_delta_rules(batch, few)) {
       all.push_back(std::make_unique<DeltaRuleCall>(spec));
+    }
+  } else if (kernel().op == "delta_rule_backward") {
+    for (const DeltaRuleCase& spec : typical_delta_rule_backwards(batch, few)) {
+      all.push_back(std::make_unique<DeltaRuleBackwardCall>(spec));
     }
   } else if (kernel().op == "causal_conv") {
     for (const CausalConvCase& spec : typical_causal_convs(batch, few)) {
@@ -174,18 +218,14 @@ void KernelTest::expect_clean(const Call& call, const Outcome& actual) {
 
 void KernelTest::expect_matches(const Call& call, const Outcome& actual, const Outcome& expected,
                                 std::optional<double> other_limit) {
+  if (call.backward) {
+    return expect_gradients_match(call, actual, expected,
+                                  other_limit.value_or(gradient_limit(call.dtype)));
+  }
   const Footprint footprint = footprint_of(call, actual);
   const double limit = other_limit.value_or(error_limit(call.dtype));
   expect_close(call, "output", actual.output, expected.output, limit);
-  const auto tokens = static_cast<int64_t>(footprint.computed_tokens.size());
-  for (int64_t t = 0; t < tokens; ++t) {
-    const int64_t width = actual.output.size() / tokens;
-    const auto row = actual.output.values.begin() + t * width;
-    if (!footprint.computed_tokens[t] && std::count(row, row + width, 0.0) != width) {
-      report(call, "the output of unused token " + std::to_string(t) + " is not zero");
-      break;
-    }
-  }
+  expect_unused_tokens_zero(call, "the output", actual.output, footprint);
   if (!actual.final_state) return;
   expect_close(call, "written slots", actual.final_state.take(0, footprint.written_slots),
                expected.final_state.take(0, footprint.written_slots),
@@ -195,9 +235,37 @@ void KernelTest::expect_matches(const Call& call, const Outcome& actual, const O
                    before.take(0, footprint.kept_slots));
 }
 
+void KernelTest::expect_gradients_match(const Call& call, const Outcome& actual,
+                                        const Outcome& expected, double limit) {
+  const Footprint footprint = footprint_of(call, actual);
+  const auto least_norm = [&](const Tensor& tensor) {
+    // Below its smallest normal number, float16 cannot hold even the reference's result.
+    const double underflow = tensor.dtype == DK_FLOAT16 ? 0x1p-14 * std::sqrt(tensor.size()) : 0;
+    return std::max(underflow, call.vanishing * norm_of(expected.output));
+  };
+  expect_close(call, "the gradient of v or x", actual.output, expected.output, limit);
+  expect_unused_tokens_zero(call, "the gradient of v or x", actual.output, footprint);
+  for (const auto& [name, tensor, per_token] : actual.gradients) {
+    const Tensor& right = expected.gradient(name);
+    const double least = least_norm(tensor);
+    const double own_limit = std::max(limit, gradient_limit(tensor.dtype));
+    const bool by_chance =
+        relative_error(tensor, right, least) > own_limit && has_few_elements(right);
+    expect_close(call, name, tensor, right, own_limit,
+                 by_chance ? std::max(least, typical_norm(call, kernel().op, name)) : least);
+    if (per_token) expect_unused_tokens_zero(call, name, tensor, footprint);
+  }
+  if (!actual.final_state) return;
+  expect_close(call, "grad_initial_state", actual.final_state, expected.final_state,
+               std::max(limit, gradient_limit(actual.final_state.dtype)),
+               least_norm(actual.final_state));
+  expect_zero(call, "grad_initial_state of padding",
+              actual.final_state.take(0, footprint.kept_slots));
+}
+
 void KernelTest::expect_close(const Call& call, const char* what, const Tensor& actual,
-                              const Tensor& expected, double limit) {
-  const double error = relative_error(actual, expected);
+                              const Tensor& expected, double limit, double least_norm) {
+  const double error = relative_error(actual, expected, least_norm);
   if (error <= limit) return;
   char figures[64];
   snprintf(figures, sizeof(figures), ": error %.2e, limit %.1e; ", error, limit);
@@ -208,6 +276,16 @@ void KernelTest::expect_same_bits(const Call& call, const char* what, const Tens
                                   const Tensor& expected) {
   const std::string difference = bit_difference(actual, expected);
   if (!difference.empty()) report(call, what + (": other bits: " + difference));
+}
+
+void KernelTest::expect_same_bits(const Call& call, const std::string& what, const Outcome& actual,
+                                  const Outcome& expected) {
+  expect_same_bits(call, (what + ", output").c_str(), actual.output, expected.output);
+  expect_same_bits(call, (what + ", state").c_str(), actual.final_state, expected.final_state);
+  for (const Gradient& each : actual.gradients) {
+    expect_same_bits(call, (what + ", " + each.name).c_str(), each.tensor,
+                     expected.gradient(each.name));
+  }
 }
 
 void KernelTest::expect_zero(const Call& call, const char* what, const Tensor& actual) {

@@ -14,6 +14,7 @@ namespace dk::test {
 
 // The largest relative error allowed for results of this dtype.
 double error_limit(dk_dtype dtype);
+double gradient_limit(dk_dtype dtype);
 
 class KernelTest : public testing::TestWithParam<KernelRow> {
  protected:
@@ -52,12 +53,17 @@ class KernelTest : public testing::TestWithParam<KernelRow> {
   static void expect_matches(const Call& call, const Outcome& actual, const Outcome& expected,
                              std::optional<double> other_limit = {});
   static void expect_close(const Call& call, const char* what, const Tensor& actual,
-                           const Tensor& expected, double limit);
+                           const Tensor& expected, double limit, double least_norm = 0);
   static void expect_same_bits(const Call& call, const char* what, const Tensor& actual,
                                const Tensor& expected);
+  static void expect_same_bits(const Call& call, const std::string& what, const Outcome& actual,
+                               const Outcome& expected);
   static void expect_zero(const Call& call, const char* what, const Tensor& actual);
 
  private:
+  static void expect_gradients_match(const Call& call, const Outcome& actual,
+                                     const Outcome& expected, double limit);
+
   int accepted_ = 0;
   std::string refusal_;
 };

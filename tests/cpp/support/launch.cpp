@@ -1,6 +1,7 @@
 #include "support/launch.h"
 
 #include <cctype>
+#include <numeric>
 #include <stdexcept>
 #include <utility>
 
@@ -29,7 +30,9 @@ std::vector<KernelRow> kernel_rows(const std::string& op, const std::string& bac
     dk_kernel_info info = {.struct_size = sizeof(info)};
     if (dk_get_kernel_info(i, &info) != DK_OK) throw std::runtime_error(dk_last_error());
     const std::string name = info.op;
-    const bool wanted = op.empty() ? name == "delta_rule" || name == "causal_conv" : op == name;
+    const bool wanted =
+        op.empty() ? name == "delta_rule" || name == "delta_rule_backward" || name == "causal_conv"
+                   : op == name;
     if (!wanted || (!backend.empty() && backend != info.backend)) continue;
     KernelRow row{info.op, info.name, info.backend,
                   info.unavailable != nullptr ? info.unavailable : ""};
@@ -37,6 +40,35 @@ std::vector<KernelRow> kernel_rows(const std::string& op, const std::string& bac
     rows.push_back(row);
   }
   return rows;
+}
+
+Outcome Outcome::before(const Call& call) {
+  return {.output = call.output,
+          .final_state = call.in_place ? call.initial_state : call.final_state,
+          .gradients = call.gradients};
+}
+
+Outcome Outcome::take(int axis, const Integers& indices) const {
+  Outcome part = {.output = output.take(axis, indices), .final_state = final_state};
+  for (const Gradient& each : gradients) {
+    if (each.per_token) part.gradients.push_back({each.name, each.tensor.take(axis, indices)});
+  }
+  return part;
+}
+
+Outcome Outcome::of_sequence(int64_t n, int axis, int64_t begin, int64_t end) const {
+  Integers indices(end - begin);
+  std::iota(indices.begin(), indices.end(), begin);
+  Outcome part = take(axis, indices);
+  part.final_state = final_state.take(0, {n});
+  return part;
+}
+
+const Tensor& Outcome::gradient(const std::string& name) const {
+  for (const Gradient& each : gradients) {
+    if (name == each.name) return each.tensor;
+  }
+  throw std::runtime_error("the call has no " + name);
 }
 
 Launch::Launch(const Call& call, KernelRow kernel, bool widen)
@@ -47,6 +79,7 @@ Launch::Launch(const Call& call, KernelRow kernel, bool widen)
   output_ = place("output", call.output);
   initial_state_ = place("initial_state", call.initial_state);
   final_state_ = call.in_place ? initial_state_ : place("final_state", call.final_state);
+  for (const Gradient& each : call.gradients) gradients_.push_back(place(each.name, each.tensor));
   entry_ = call.bind(*this);
   options_ = {.struct_size = sizeof(dk_call),
               .backend = kernel_.backend.c_str(),
@@ -81,6 +114,13 @@ const dk_tensor* Launch::input(const char* name, const Tensor& tensor) {
 const dk_tensor* Launch::output() { return descriptor_of(output_); }
 const dk_tensor* Launch::initial_state() { return descriptor_of(initial_state_); }
 const dk_tensor* Launch::final_state() { return descriptor_of(final_state_); }
+
+const dk_tensor* Launch::gradient(const std::string& name) {
+  for (size_t i = 0; i < gradients_.size(); ++i) {
+    if (name == call_.gradients[i].name) return descriptor_of(gradients_[i]);
+  }
+  return nullptr;
+}
 
 const dk_slots* Launch::slots() {
   if (!call_.read_slots && !call_.write_slots && !call_.fresh) return nullptr;
@@ -121,6 +161,10 @@ Outcome Launch::finish() {
   Outcome outcome = outcome_;
   if (output_ != nullptr) outcome.output = output_->download();
   if (final_state_ != nullptr) outcome.final_state = final_state_->download();
+  for (size_t i = 0; i < gradients_.size(); ++i) {
+    const Gradient& asked = call_.gradients[i];
+    outcome.gradients.push_back({asked.name, gradients_[i]->download(), asked.per_token});
+  }
   error_flag_.copy(Memory::Direction::kDownload, &outcome.error_flag, 0, sizeof(int32_t));
   for (const Argument& argument : arguments_) {
     if (argument.placed.has_stray_writes()) outcome.stray_writes.append(" ").append(argument.name);

@@ -35,8 +35,18 @@ struct Outcome {
   std::string message;
   Tensor output;
   Tensor final_state;
+  std::vector<Gradient> gradients;
   int32_t error_flag = 0;
   std::string stray_writes;  // The inputs that changed, and the outputs whose gaps did.
+
+  // What the call's outputs hold before it runs.
+  static Outcome before(const Call& call);
+  // The results per token at these indices of their batch (0) or token (1) axis, and every state.
+  [[nodiscard]] Outcome take(int axis, const Integers& indices) const;
+  // The same for the indices [begin, end), with the state of sequence `n` alone.
+  [[nodiscard]] Outcome of_sequence(int64_t n, int axis, int64_t begin, int64_t end) const;
+  // Throws if the call has no such gradient.
+  [[nodiscard]] const Tensor& gradient(const std::string& name) const;
 };
 
 // A call's tensors and workspace on a kernel's device. `call` must outlive it.
@@ -73,6 +83,7 @@ class Launch : private Placer {
   const dk_tensor* output() override;
   const dk_tensor* initial_state() override;
   const dk_tensor* final_state() override;
+  const dk_tensor* gradient(const std::string& name) override;
   const dk_slots* slots() override;
   PlacedTensor* place(const char* name, const Tensor& tensor);
 
@@ -84,6 +95,7 @@ class Launch : private Placer {
   PlacedTensor* output_ = nullptr;
   PlacedTensor* initial_state_ = nullptr;
   PlacedTensor* final_state_ = nullptr;
+  std::vector<PlacedTensor*> gradients_;
   dk_slots slots_ = {};
   Memory error_flag_;
   std::optional<Memory> workspace_;

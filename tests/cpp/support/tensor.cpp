@@ -172,7 +172,12 @@ void Tensor::broadcast(int axis) {
   strides[axis] = 0;
 }
 
-double relative_error(const Tensor& actual, const Tensor& expected) {
+double norm_of(const Tensor& tensor) {
+  const std::vector<double>& x = tensor.values;
+  return std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0));
+}
+
+double relative_error(const Tensor& actual, const Tensor& expected, double least_norm) {
   if (actual.shape != expected.shape) return INFINITY;
   double difference = 0;
   double norm = 0;
@@ -182,7 +187,7 @@ double relative_error(const Tensor& actual, const Tensor& expected) {
     norm += expected.values[i] * expected.values[i];
   }
   if (!std::isfinite(difference)) return INFINITY;
-  return difference == 0 ? 0 : std::sqrt(difference / norm);
+  return difference == 0 ? 0 : std::sqrt(difference / std::max(norm, least_norm * least_norm));
 }
 
 std::string bit_difference(const Tensor& actual, const Tensor& expected) {

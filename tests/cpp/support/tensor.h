@@ -80,8 +80,11 @@ struct Tensor {
   void broadcast(int axis);
 };
 
-// The norm of the difference over the norm of `expected`. Infinite if either holds a NaN.
-double relative_error(const Tensor& actual, const Tensor& expected);
+double norm_of(const Tensor& tensor);
+
+// The norm of the difference over the norm of `expected`, or over `least_norm` if that is larger.
+// Infinite if either holds a NaN.
+double relative_error(const Tensor& actual, const Tensor& expected, double least_norm = 0);
 
 // Empty if the two have the same bits, all NaNs counting as one; else the first difference.
 std::string bit_difference(const Tensor& actual, const Tensor& expected);
