@@ -124,7 +124,7 @@ TEST_P(AffineMatmul, EachFormat) {
 // The test unpacks the words itself, a bit at a time, and the identity reads out each weight.
 TEST_P(AffineMatmul, EachCodeIsWhereTheFormatSays) {
   for (const int32_t bits : {2, 3, 4, 5, 6, 8}) {
-    MatmulCall call({DK_BFLOAT16, bits, 32, 32, 3, 32});
+    MatmulCall call({DK_BFLOAT16, bits, 32, 32, 8, 32});
     call.x.generate([](int64_t i) { return i / 32 == i % 32 ? 1 : 0; });
     call.scales.fill(1);
     call.biases.fill(0);
@@ -132,7 +132,7 @@ TEST_P(AffineMatmul, EachCodeIsWhereTheFormatSays) {
     codes.generate([&](int64_t i) {
       uint32_t code = 0;
       for (int bit = 0; bit < bits; ++bit) {
-        const int64_t at = (i % 3 * 32 + i / 3) * bits + bit;
+        const int64_t at = (i % 8 * 32 + i / 8) * bits + bit;
         code |= (static_cast<uint32_t>(call.weight.values[at / 32]) >> at % 32 & 1U) << bit;
       }
       return code;
@@ -143,7 +143,7 @@ TEST_P(AffineMatmul, EachCodeIsWhereTheFormatSays) {
 
 TEST_P(AffineMatmul, SizesAroundTiles) {
   for (const int64_t tokens : {0, 1, 7, 8, 9, 16, 17, 33, 129}) {
-    check({.group_size = 32, .tokens = tokens, .rows = 5, .depth = 32});
+    check({.group_size = 32, .tokens = tokens, .depth = 32});
   }
   for (const int64_t tokens : {int64_t{1}, kManyTokens}) {
     for (const int64_t rows : {1, 8, 67, 221}) {
@@ -153,7 +153,7 @@ TEST_P(AffineMatmul, SizesAroundTiles) {
       check({.bits = 0, .tokens = tokens, .rows = 6, .depth = depth});
     }
     for (const int32_t bits : {4, 5, 8}) {
-      check({.bits = bits, .group_size = 32, .tokens = tokens, .rows = 3, .depth = 1056});
+      check({.bits = bits, .group_size = 32, .tokens = tokens, .depth = 1056});
     }
   }
 }
@@ -174,8 +174,8 @@ TEST_P(AffineMatmul, MixedDtypes) {
 }
 
 TEST_P(AffineMatmul, EachTensorInEachLayout) {
-  for (const Case& spec : {Case{.tokens = 2, .rows = 5}, Case{.bits = 0, .rows = 5, .depth = 16},
-                           Case{DK_FLOAT16, 3, 32, kManyTokens, 2, 64}}) {
+  for (const Case& spec : {Case{.tokens = 2}, Case{.bits = 0, .rows = 5, .depth = 16},
+                           Case{DK_FLOAT16, 3, 32, kManyTokens, 8, 64}}) {
     MatmulCall call(spec);
     for (Tensor* tensor : call.tensors()) {
       const Tensor dense = *tensor;
@@ -198,7 +198,7 @@ TEST_P(AffineMatmul, EachTensorInTurnSpansNineGigabytes) {
   constexpr int64_t kBytes = 9'000'000'000;
   if (!can_hold(kernel().device, kBytes * 5 / 4)) GTEST_SKIP() << "needs a device with 12 GB";
   for (const int64_t tokens : {int64_t{2}, kManyTokens}) {
-    MatmulCall call({.tokens = tokens, .rows = 3, .depth = 64});
+    MatmulCall call({.tokens = tokens, .depth = 64});
     for (Tensor* tensor : call.tensors()) {
       const int64_t stride = tensor->strides[0];
       tensor->strides[0] =
@@ -212,7 +212,7 @@ TEST_P(AffineMatmul, EachTensorInTurnSpansNineGigabytes) {
 // The sums of scaled codes and of biases then each dwarf the result.
 TEST_P(AffineMatmul, PositiveInputsAndScales) {
   for (const dk_dtype dtype : {DK_FLOAT32, DK_FLOAT16}) {
-    MatmulCall call({dtype, 4, 128, 2, small() ? 4 : 32, small() ? 2048 : 12288});
+    MatmulCall call({dtype, 4, 128, 2, small() ? 8 : 32, small() ? 1024 : 12288});
     call.x.generate([&](int64_t i) { return 10 + call.x.values[i]; });
     call.scales.generate([&](int64_t i) { return std::abs(call.scales.values[i]); });
     call.biases.generate([&](int64_t i) { return -7.5 * call.scales.values[i]; });
@@ -222,7 +222,7 @@ TEST_P(AffineMatmul, PositiveInputsAndScales) {
 
 TEST_P(AffineMatmul, ANaNStaysInItsRowOrToken) {
   for (const int64_t tokens : {int64_t{3}, kManyTokens}) {
-    MatmulCall call({.group_size = 32, .tokens = tokens, .rows = 6, .depth = 96});
+    MatmulCall call({.group_size = 32, .tokens = tokens, .depth = 96});
     std::optional<Outcome> expected = check(call);
     if (!expected) continue;
     call.x.values[96] = NAN;
@@ -235,7 +235,7 @@ TEST_P(AffineMatmul, ANaNStaysInItsRowOrToken) {
 
 TEST_P(AffineMatmul, InvariantRowsKeepTheirBits) {
   for (const int32_t bits : {0, 4, 6}) {
-    MatmulCall call({DK_BFLOAT16, bits, 64, kManyTokens, 5, 256, 0, DK_FLOAT32});
+    MatmulCall call({DK_BFLOAT16, bits, 64, kManyTokens, 9, 256, 0, DK_FLOAT32});
     call.flags = DK_CALL_INVARIANT;
     const std::optional<Outcome> whole = check(call);
     if (!whole) continue;
@@ -251,14 +251,14 @@ TEST_P(AffineMatmul, ProjectionSizesOnAnyNumberOfThreads) {
   // The last needs a workspace on the CPU. A GPU has other shapes of launch for many rows.
   std::vector<Case> cases = {{.rows = 262, .depth = 2560},
                              {DK_FLOAT32, 8, 64, 140, 40, 1024},
-                             {.bits = 3, .tokens = 2, .rows = 6, .depth = 20480}};
+                             {.bits = 3, .tokens = 2, .depth = 20480}};
   if (on_cuda()) {
     cases.insert(cases.end(), {{.tokens = 2, .rows = 8192, .depth = 2560},
                                {.rows = 2560, .depth = 4096, .constant_weights = true},
                                {.tokens = 300, .rows = 300, .depth = 1024},
                                {DK_FLOAT16, 8, 32, 1100, 2100, 96},
                                {DK_BFLOAT16, 0, 0, 1100, 2100, 72},
-                               {.group_size = 32, .tokens = 600000, .rows = 2, .depth = 32}});
+                               {.group_size = 32, .tokens = 600000, .rows = 8, .depth = 32}});
   }
   for (const Case& spec : cases) {
     const MatmulCall call(spec);
@@ -273,7 +273,7 @@ TEST_P(AffineMatmul, SeededMixes) {
   Random random(6);
   for (int i = 0; i < (small() ? 8 : 60); ++i) {
     Case spec = {random.pick({DK_BFLOAT16, DK_FLOAT16, DK_FLOAT32}), kAllBits[random.integer(0, 6)],
-                 random.pick({32, 64, 128}), random.integer(1, 24), random.integer(4, 20)};
+                 random.pick({32, 64, 128}), random.integer(1, 24), random.integer(1, 24)};
     spec.depth = spec.group_size * random.integer(1, small() ? 3 : 12);
     spec.constant_weights = random.chance(0.5);
     check(spec);

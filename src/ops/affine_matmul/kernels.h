@@ -10,6 +10,10 @@ struct Op;
 
 namespace dk::affine_matmul {
 
+extern const Kernel<Problem> kCudaGemv;
+extern const Kernel<Problem> kCudaHopper;
+extern const Kernel<Problem> kCudaGemm;
+extern const Kernel<Problem> kCudaGeneral;
 extern const Kernel<Problem> kReference;
 
 // The reference for rows [first, end) of W.
