@@ -1,6 +1,7 @@
 """`check` and `bench`: they must notice a wrong kernel, and outlive a broken one."""
 
 import contextlib
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,11 +10,12 @@ import deltakern
 from deltakern.cli import devices, main, ours
 from deltakern.cli.accuracy import Reference, SummaryReference
 from deltakern.cli.bench import results, rows, session, timing
+from deltakern.cli.bench.memory import peak_bytes
 from deltakern.cli.bench.peers import PEERS, Peer
 from deltakern.cli.bench.results import Machine
 from deltakern.cli.bench.rows import Row
 from deltakern.cli.bench.runner import Contender, Method, run_row
-from deltakern.cli.cases import ConvCase, DeltaRuleCase, SummaryCase
+from deltakern.cli.cases import ConvCase, DeltaRuleCase, NormCase, SummaryCase
 from deltakern.cli.contender import Call, DeclinedError
 from deltakern.cli.inputs import make_inputs, with_own_state
 from deltakern.torch import causal_conv1d
@@ -24,9 +26,14 @@ CASES = [
     DeltaRuleCase("gdn", (1, 1), 2, 4, "float32", 16, 24, resumes=True),
     DeltaRuleCase("kda", (70,), 2, 2, "float32", 16, 24),
     DeltaRuleCase("gdn2", (9, 0, 40, 3), 2, 4, "float32", 16, 24, True, packed=True, resumes=True),
+    NormCase(9, 3, "float32", 24),
     ConvCase(2, 9, 40, "float32"),
     ConvCase(2, 9, 40, "float32", channel_last=False),
     ConvCase(2, 1, 40, "float32", resumes=True),
+]
+TRAINING = [
+    replace(case, trains=True)
+    for case in (*CASES[:1], DeltaRuleCase("kda", (9,), 1, 3, "float32", 16, 24), *CASES[3:])
 ]
 needs_gpu = pytest.mark.skipif("cuda" not in devices.usable(), reason="needs a CUDA device")
 
@@ -56,7 +63,9 @@ def test_check_passes_and_reaches_every_kernel(capsys):
     status = main(["check"])
     out = capsys.readouterr().out
     assert status == 0, out
-    assert "untested" not in out
+    assert "declined" not in out
+    untested = {line.split()[0] for line in out.splitlines() if "untested" in line}
+    assert not any(op.startswith(("delta_rule", "causal_conv", "gated_norm")) for op in untested)
     for kernel in ours.choose_kernels(None, devices.usable()):
         assert f" {kernel.name} " in out
 
@@ -93,24 +102,37 @@ def test_a_summary_is_judged_on_each_sequence(name):
     assert reference.error(result) == torch.inf
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + TRAINING, ids=str)
 @pytest.mark.parametrize("budget", [1, 100, 5000, float("inf")])
 def test_a_slice_of_the_reference_matches_the_whole(case, budget):
     inputs = make_inputs(case, "cpu")
     reference = Reference(case, inputs, budget)
-    call = ours.bind(case, with_own_state(inputs), "reference")
+    call = ours.bind(case, with_own_state(reference.inputs), "reference")
     result = call.read(call.run())
     assert reference.error(result) < 1e-6
     for name, x in result.items():
         assert reference.error({**result, name: x * 1.5}) == pytest.approx(0.5, rel=1e-4)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + TRAINING, ids=str)
 def test_moved_bytes_are_those_of_the_tensors(case):
     inputs = make_inputs(case, "cpu")
     call = ours.bind(case, inputs)
     tensors = [*inputs.values(), *call.read(call.run()).values()]
+    if case.trains:  # The inputs are read again, and the rule writes a state in any case.
+        tensors += [x for name, x in inputs.items() if not name.startswith("grad_")]
+        if isinstance(case, DeltaRuleCase) and not case.resumes:
+            tensors.append(torch.empty(len(case.lengths), case.value_heads, 16, 24))
     assert case.moved_bytes == sum(x.nbytes for x in tensors if x.is_floating_point())
+
+
+def test_peak_memory_counts_what_is_held_at_once(device):
+    def call():
+        first = torch.empty(1 << 20, dtype=torch.uint8, device=device)
+        torch.cat([first, first])
+        return first.clone()
+
+    assert peak_bytes(call, device) == 3 << 20
 
 
 @pytest.mark.parametrize(
@@ -120,8 +142,8 @@ def test_cpu_peers_compute_what_we_do(peer):
     if peer.missing:
         pytest.skip(f"needs {' and '.join(peer.missing)}")
     errors, reason = {}, ""
-    for case in CASES:
-        if case.op in peer.ops:
+    for case in CASES + TRAINING:
+        if case.judged_op in peer.ops:
             inputs = make_inputs(case, "cpu")
             try:
                 call = peer.bind(case, with_own_state(inputs))
@@ -160,6 +182,20 @@ def test_a_row_outlives_its_peers(device):
     assert (right.wrong, right.failure) == ([], "")
     assert all(trial.time for trial in right.trials.values())
     assert (right.eager is not None) == (device == "cuda")
+
+
+@pytest.mark.parametrize("case", [TRAINING[0], *TRAINING[3:5]], ids=str)
+def test_a_training_row_judges_gradients_and_weighs_memory(device, case):
+    def with_a_wrong_gradient(case, inputs):
+        call = ours.bind(case, inputs)
+        return Call(call.run, lambda found: {**found, (last := [*found][-1]): 2 * found[last]})
+
+    contenders = [Contender("ours", True, ours.bind), Contender("x", False, with_a_wrong_gradient)]
+    method = Method(Machine(device, "any", 1e9), ["mild"], seconds=0)
+    right, wrong = run_row(Row("row", case, copies=2), contenders, method).entries
+    assert (right.wrong, right.failure, bool(right.time)) == ([], "", True)
+    assert right.peak_bytes >= case.moved_bytes / 4
+    assert [trial.error for trial in wrong.trials.values()] == [pytest.approx(1, rel=1e-3)]
 
 
 @needs_gpu

@@ -84,13 +84,15 @@ def test_tables_give_ratios_means_and_failures():
     broken = Entry("cudnn", False, failure="RuntimeError: a | b")
     short, long = entry("deltakern", mild=10), entry("deltakern", mild=95)
     short.workspace_bytes, long.workspace_bytes = 1 << 20, 3 << 20
+    short.trials["mild"].peak_bytes, long.trials["mild"].peak_bytes = 2 << 20, 10 << 20
     measured = run(
         row("gdn-a", short, entry("fla", mild=20), broken),
         row("gdn-b", long, entry("fla", mild=760), broken, baseline="gdn-a"),
     )
     text = report.render([measured], markdown=True)
     assert "| gdn | deltakern | fla | 2 | 2.00x | 4.00x |" in text
-    assert "9.50x the time of gdn-a; workspace 3.0 MiB (3.00x)" in text
+    assert "9.50x the time of gdn-a; workspace 3.0 MiB (3.00x); 5.00x its peak memory" in text
+    assert "| 10.0 MiB |" in text
     assert r"| cudnn | gdn-a and 1 more | RuntimeError: a \| b |" in text
 
 

@@ -1,6 +1,6 @@
 """The problems that `check` and `bench` pose, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 Rule = Literal["gdn", "kda", "gdn2"]
@@ -12,7 +12,33 @@ DECAYS = {"mild": 0.1, "zero": 0.0, "strong": 10.0}
 
 
 @dataclass(frozen=True)
-class DeltaRuleCase:
+class _Passes:
+    """What the ops' cases share."""
+
+    op: ClassVar[str]
+
+    trains: bool = field(default=False, kw_only=True)  # A backward pass follows the forward.
+
+    @property
+    def judged_op(self) -> str:
+        """The op whose kernels are asked for by name."""
+        return f"{self.op}_backward" if self.trains else self.op
+
+    def _bytes(self, inputs: int, outputs: int) -> int:
+        """A backward pass reads the inputs and the outputs' gradients, and writes the inputs'."""
+        return 3 * inputs + 2 * outputs if self.trains else inputs + outputs
+
+    def _flops(self, forward: int) -> int:
+        """Each product has two gradients."""
+        return 3 * forward if self.trains else forward
+
+    def _described(self, *parts: str, **flags: bool) -> str:
+        flags["training"] = self.trains
+        return ", ".join([*parts, *(name for name, on in flags.items() if on)])
+
+
+@dataclass(frozen=True)
+class DeltaRuleCase(_Passes):
     """One call of the delta rule. It always returns an fp32 final state."""
 
     op: ClassVar[str] = "delta_rule"
@@ -48,14 +74,18 @@ class DeltaRuleCase:
             "kda": (key + 1) * element,
             "gdn2": (2 * key + value) * element,
         }[self.rule]
-        token = 2 * element * (self.key_heads * key + self.value_heads * value)
+        keys = 2 * self.tokens * self.key_heads * key * element
+        values = self.tokens * self.value_heads * value * element
         state = 4 * len(self.lengths) * self.value_heads * key * value
-        return self.tokens * (token + self.value_heads * gates) + state * (2 if self.resumes else 1)
+        inputs = keys + values + self.tokens * self.value_heads * gates
+        if self.resumes:
+            return self._bytes(inputs + state, values + state)
+        return self._bytes(inputs, values) + state  # This state has no gradient.
 
     @property
     def flops(self) -> int:
         """Two reads of the state and one update, a multiply-add an element each."""
-        return 6 * self.tokens * self.value_heads * self.key_size * self.value_size
+        return self._flops(6 * self.tokens * self.value_heads * self.key_size * self.value_size)
 
     def __str__(self) -> str:
         """A short description."""
@@ -66,14 +96,13 @@ class DeltaRuleCase:
             shape = "+".join(map(str, lengths))
         else:
             shape = f"{len(lengths)} sequences of {min(lengths)} to {max(lengths)}"
-        flags = {"packed": self.packed, "normalising": self.normalize, "resuming": self.resumes}
-        return ", ".join(
-            [
-                f"{self.rule} {shape}",
-                f"{self.key_heads}/{self.value_heads} heads of {self.key_size}x{self.value_size}",
-                self.dtype,
-                *(name for name, on in flags.items() if on),
-            ]
+        return self._described(
+            f"{self.rule} {shape}",
+            f"{self.key_heads}/{self.value_heads} heads of {self.key_size}x{self.value_size}",
+            self.dtype,
+            packed=self.packed,
+            normalising=self.normalize,
+            resuming=self.resumes,
         )
 
 
@@ -85,7 +114,7 @@ class SummaryCase(DeltaRuleCase):
 
 
 @dataclass(frozen=True)
-class ConvCase:
+class ConvCase(_Passes):
     """One causal convolution with silu and no bias, as the delta-rule models have it."""
 
     op: ClassVar[str] = "causal_conv"
@@ -106,22 +135,52 @@ class ConvCase:
     @property
     def moved_bytes(self) -> int:
         """Every input read once and every output written once."""
-        columns = 2 * self.batch * (self.length + self.width * self.resumes) + self.width
-        return columns * self.channels * ELEMENT_BYTES[self.dtype]
+        columns = self.batch * (self.length + self.width * self.resumes)
+        column = self.channels * ELEMENT_BYTES[self.dtype]
+        return self._bytes((columns + self.width) * column, columns * column)
 
     @property
     def flops(self) -> int:
         """The taps alone."""
-        return 2 * self.batch * self.length * self.channels * self.width
+        return self._flops(2 * self.batch * self.length * self.channels * self.width)
 
     def __str__(self) -> str:
         """A short description."""
-        return (
-            f"conv {self.batch}x{self.length}, {self.channels} channels, width {self.width}, "
-            f"{self.dtype}, channel-{'last' if self.channel_last else 'first'}"
-            + ", resuming"
-            * self.resumes
+        return self._described(
+            f"conv {self.batch}x{self.length}, {self.channels} channels, width {self.width}",
+            self.dtype,
+            f"channel-{'last' if self.channel_last else 'first'}",
+            resuming=self.resumes,
         )
 
 
-Case = DeltaRuleCase | ConvCase
+@dataclass(frozen=True)
+class NormCase(_Passes):
+    """One gated RMS norm with a weight and silu."""
+
+    op: ClassVar[str] = "gated_norm"
+    eps: ClassVar[float] = 1e-6
+
+    tokens: int
+    heads: int
+    dtype: str
+    size: int = 128
+
+    @property
+    def moved_bytes(self) -> int:
+        """Every input read once and every output written once."""
+        rows, row = self.tokens * self.heads, self.size * ELEMENT_BYTES[self.dtype]
+        return self._bytes((2 * rows + 1) * row, rows * row)
+
+    @property
+    def flops(self) -> int:
+        """The sum of squares and three scalings."""
+        return self._flops(5 * self.tokens * self.heads * self.size)
+
+    def __str__(self) -> str:
+        """A short description."""
+        shape = f"norm of {self.tokens} tokens, {self.heads} heads of {self.size}"
+        return self._described(shape, self.dtype)
+
+
+Case = DeltaRuleCase | ConvCase | NormCase

@@ -4,15 +4,23 @@ import argparse
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from deltakern import Kernel
 from deltakern.cli import devices, ours
-from deltakern.cli.accuracy import LIMITS, Reference, SummaryReference
-from deltakern.cli.cases import ELEMENT_BYTES, Case, ConvCase, DeltaRuleCase, Rule, SummaryCase
+from deltakern.cli.accuracy import Reference, SummaryReference, limit_of
+from deltakern.cli.cases import (
+    ELEMENT_BYTES,
+    Case,
+    ConvCase,
+    DeltaRuleCase,
+    NormCase,
+    Rule,
+    SummaryCase,
+)
 from deltakern.cli.contender import DeclinedError
 from deltakern.cli.errors import one_line
-from deltakern.cli.inputs import Tensors, make_inputs, with_own_state
+from deltakern.cli.inputs import make_inputs, with_own_state
 from deltakern.cli.tables import Table
 
 _RULES: tuple[Rule, ...] = ("gdn", "kda", "gdn2")
@@ -33,7 +41,16 @@ class _Outcome:
 
 
 def all_cases() -> Iterator[tuple[Case, str]]:
-    """Cases and their decays. Lengths are uneven, so that each ends inside a chunk or a tile."""
+    """Cases and their decays: each forward, and then with its backward pass."""
+    for case, decay in _forward_cases():
+        yield case, decay
+        is_step = not isinstance(case, NormCase) and case.is_step
+        if not is_step and not isinstance(case, SummaryCase):
+            yield replace(case, trains=True), decay
+
+
+def _forward_cases() -> Iterator[tuple[Case, str]]:
+    """Lengths are uneven, so that each ends inside a chunk or a tile."""
     for dtype, rule in itertools.product(ELEMENT_BYTES, _RULES):
         for sizes in _HEAD_SIZES:
             shape = (1, 2, dtype, *sizes)
@@ -51,6 +68,8 @@ def all_cases() -> Iterator[tuple[Case, str]]:
             yield ConvCase(2, 136, 264, dtype, width, channel_last, resumes), ""
         yield ConvCase(2, 37, 67, dtype, width), ""
         yield ConvCase(3, 1, 264, dtype, width, resumes=True), ""
+    for dtype, size in itertools.product(ELEMENT_BYTES, (64, 128, 192, 256, 23)):
+        yield NormCase(37, 3, dtype, size), ""
 
 
 def run(options: argparse.Namespace) -> int:
@@ -59,7 +78,7 @@ def run(options: argparse.Namespace) -> int:
     kernels = ours.choose_kernels(options.kernels, targets)
     outcomes: dict[tuple[Kernel, str], list[_Outcome]] = {}
     for case, decay in all_cases():
-        takers = [kernel for kernel in kernels if kernel.op == case.op]
+        takers = [kernel for kernel in kernels if kernel.op == case.judged_op]
         if not takers:
             continue
         inputs = make_inputs(case, "cpu", decay or "mild")
@@ -70,7 +89,7 @@ def run(options: argparse.Namespace) -> int:
         )
         title = f"{case}, {decay} decay" if decay else str(case)
         for kernel in takers:
-            if outcome := _try(kernel, case, title, inputs, reference):
+            if outcome := _try(kernel, case, title, reference):
                 outcomes.setdefault((kernel, case.dtype), []).append(outcome)
 
     print(_table(kernels, outcomes, options.verbose).text())
@@ -81,11 +100,12 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _try(
-    kernel: Kernel, case: Case, title: str, inputs: Tensors, reference: Reference | SummaryReference
+    kernel: Kernel, case: Case, title: str, reference: Reference | SummaryReference
 ) -> _Outcome | None:
-    limit = LIMITS[case.dtype]
+    limit = limit_of(case)
     try:
-        moved = {name: x.to(ours.device_of(kernel)) for name, x in with_own_state(inputs).items()}
+        inputs = with_own_state(reference.inputs)
+        moved = {name: x.to(ours.device_of(kernel)) for name, x in inputs.items()}
         call = ours.bind(case, moved, kernel.name)
         return _Outcome(title, reference.error(call.read(call.run())), limit)
     except DeclinedError:
@@ -99,12 +119,12 @@ def _table(
 ) -> Table:
     case_header = "Case" if verbose else "Worst case"
     table = Table(["Op", "Kernel", "Dtype", "Passed>", "Error>", "Limit>", "Result", case_header])
+    posed = {case.judged_op for case, _ in all_cases()}
     for kernel in kernels:
         dtypes = [dtype for dtype in ELEMENT_BYTES if (kernel, dtype) in outcomes]
         if not dtypes:
-            table.add(
-                kernel.op, kernel.name, "", "0/0", "", "", "untested", "it declined every case"
-            )
+            reason = "it declined every case" if kernel.op in posed else "this op has no cases"
+            table.add(kernel.op, kernel.name, "", "0/0", "", "", "untested", reason)
         for dtype in dtypes:
             found = outcomes[kernel, dtype]
             for group in [[outcome] for outcome in found] if verbose else [found]:

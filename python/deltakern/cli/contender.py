@@ -17,6 +17,11 @@ def output_and_state(result: Any) -> Tensors:
     return {"output": output} if state is None else {"output": output, "state": state}
 
 
+def output_alone(result: Any) -> Tensors:
+    """Reads a result that is one tensor."""
+    return {"output": result}
+
+
 @dataclass(frozen=True)
 class Call:
     """An implementation bound to one set of inputs, whose state it may advance.

@@ -4,17 +4,28 @@ import itertools
 
 import torch
 
-from deltakern.cli.cases import DECAYS, Case, ConvCase, DeltaRuleCase
+from deltakern.cli.cases import DECAYS, Case, ConvCase, DeltaRuleCase, NormCase
 
 Tensors = dict[str, torch.Tensor]
+
+GRADIENT = "grad_"  # Before the name of an input or a result.
 
 
 def make_inputs(case: Case, device: str, decay: str = "mild") -> Tensors:
     """The same case, device and decay always give the same values."""
     generator = torch.Generator(device).manual_seed(0)
     if isinstance(case, ConvCase):
-        return _conv_inputs(case, generator)
-    return _delta_rule_inputs(case, generator, DECAYS[decay])
+        inputs = _conv_inputs(case, generator)
+    elif isinstance(case, NormCase):
+        inputs = _norm_inputs(case, generator)
+    else:
+        inputs = _delta_rule_inputs(case, generator, DECAYS[decay])
+    if case.trains:
+        output = inputs["v" if isinstance(case, DeltaRuleCase) else "x"]
+        for name, like in (("output", output), ("state", inputs.get("initial_state"))):
+            if like is not None:
+                inputs[GRADIENT + name] = torch.empty_like(like).normal_(generator=generator)
+    return inputs
 
 
 def with_own_state(inputs: Tensors) -> Tensors:
@@ -71,3 +82,10 @@ def _conv_inputs(case: ConvCase, generator: torch.Generator) -> Tensors:
     if case.resumes:
         inputs["initial_state"] = _normal(generator, dtype, case.batch, case.channels, case.width)
     return inputs
+
+
+def _norm_inputs(case: NormCase, generator: torch.Generator) -> Tensors:
+    dtype = getattr(torch, case.dtype)
+    shape = (1, case.tokens, case.heads, case.size)
+    inputs = {name: _normal(generator, dtype, *shape) for name in "xz"}
+    return {**inputs, "weight": _normal(generator, dtype, case.size)}

@@ -1,17 +1,19 @@
 """deltakern's own kernels as contenders."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 import deltakern
-from deltakern.cli.cases import Case, ConvCase, SummaryCase
-from deltakern.cli.contender import Call, DeclinedError, output_and_state
+from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, NormCase, SummaryCase
+from deltakern.cli.contender import Call, DeclinedError, output_alone
 from deltakern.cli.errors import UsageError
 from deltakern.cli.inputs import Tensors
-from deltakern.torch import causal_conv1d, delta_rule, delta_rule_summary
+from deltakern.cli.training import Step, bind_passes
+from deltakern.torch import causal_conv1d, delta_rule, delta_rule_summary, gated_rms_norm
 
 REFERENCE = "reference"
 
@@ -41,34 +43,56 @@ def choose_kernels(names: Sequence[str] | None, devices: Sequence[str]) -> list[
 
 
 def bind(case: Case, inputs: Tensors, kernel: str | None = None, reuse: bool = False) -> Call:
-    """A call as a user makes it. With `reuse`, every run writes into the same outputs."""
-    run = _partial(case, inputs, kernel)
-    try:
-        plan = deltakern.explain(run)
-    except deltakern.UnsupportedError as error:
-        raise DeclinedError(str(error)) from None
+    """A call as a user makes it. With `reuse`, every run writes into the same outputs.
+
+    In a case that trains, `kernel` runs the backward pass, and the forward too if it has one.
+    """
+    call = bind_passes(partial(_bind_forward, kernel=kernel), case, inputs)
+    if case.trains:
+        step = Step(partial(_bind_forward, kernel=kernel), case, inputs)
+        forward = _plan(step.forward)
+        # A GPU's backward pass would run on another thread, out of the sight of `explain`.
+        with torch.autograd.set_multithreading_enabled(False):
+            backward = _plan(partial(step.backward, step.forward()))
+        names = " + ".join(dict.fromkeys((forward.kernel, backward.kernel)))
+        return replace(call, kernel=names, workspace_bytes=backward.workspace_bytes)
+    plan = _plan(call.run)
     if reuse:
-        out = torch.empty_like(inputs["x" if isinstance(case, ConvCase) else "v"])
-        run = partial(run, out=out)
-        if run.keywords["final_state"] is True:
-            run = partial(run, final_state=run()[1])
-    return Call(run, kernel=plan.kernel, workspace_bytes=plan.workspace_bytes)
+        outputs = {"out": torch.empty_like(inputs["v" if "v" in inputs else "x"])}
+        if isinstance(case, DeltaRuleCase) and not case.resumes:
+            outputs["final_state"] = call.run()[1]
+        call = replace(call, run=partial(call.run, **outputs))
+    return replace(call, kernel=plan.kernel, workspace_bytes=plan.workspace_bytes)
 
 
 def run_reference(case: Case, inputs: Tensors) -> Tensors:
     """For float64 inputs on the host, whose state it advances."""
     with deltakern.use_backend(REFERENCE):
-        return output_and_state(_partial(case, inputs, REFERENCE)())
+        call = bind_passes(partial(_bind_forward, kernel=REFERENCE), case, inputs)
+        return call.read(call.run())
 
 
-def _partial(case: Case, inputs: Tensors, kernel: str | None) -> "partial[Any]":
+def _plan(run: Callable[[], object]) -> deltakern.Plan:
+    try:
+        return deltakern.explain(run)
+    except deltakern.UnsupportedError as error:
+        raise DeclinedError(str(error)) from None
+
+
+def _bind_forward(case: Case, inputs: Tensors, kernel: str | None) -> Call:
     arguments: dict[str, Any] = {**inputs, "kernel": kernel}
-    state = inputs.get("initial_state")
-    if isinstance(case, ConvCase):
-        arguments["final_state"] = False if state is None else state
-        return partial(causal_conv1d, **arguments, activation="silu")
+    if case.trains:
+        arguments["backward_kernel"] = kernel
+        if kernel not in (row.name for row in deltakern.kernels(case.op)):
+            arguments["kernel"] = None
+    if isinstance(case, NormCase):
+        return Call(partial(gated_rms_norm, **arguments, eps=case.eps), output_alone)
     if isinstance(case, SummaryCase):
         del arguments["q"]
-        return partial(delta_rule_summary, **arguments, normalize_qk=case.normalize)
-    arguments["final_state"] = True if state is None else state
-    return partial(delta_rule, **arguments, normalize_qk=case.normalize)
+        return Call(partial(delta_rule_summary, **arguments, normalize_qk=case.normalize))
+    if case.resumes:
+        arguments["final_state"] = True if case.trains else inputs["initial_state"]
+    if isinstance(case, ConvCase):
+        arguments.setdefault("final_state", False)
+        return Call(partial(causal_conv1d, **arguments, activation="silu"))
+    return Call(partial(delta_rule, **arguments, normalize_qk=case.normalize))

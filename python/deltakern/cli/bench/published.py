@@ -16,6 +16,10 @@ _FIGURES = {
     "kda-8x4096-h32/32": Figure("flash-kda", 1765e-6, f"{_APART}, g >= -5 only"),
     "conv-8192-last": Figure("causal-conv1d", 117e-6, f"1.6.1, {_APART}"),
     "conv-8192-first": Figure("causal-conv1d", 97e-6, f"1.6.1, {_APART}"),
+    "train_gdn-1x8192-h16/32": Figure("flash-qla", 1069e-6, "its authors' figure for an H200"),
+    "train_gdn-8x4096-h16/32": Figure("flash-qla", 3512e-6, "its authors' figure for an H200"),
+    "train_conv-8192-last": Figure("causal-conv1d", 622e-6, f"1.6.1, eager, {_APART}"),
+    "train_conv-8192-first": Figure("causal-conv1d", 461e-6, f"1.6.1, eager, {_APART}"),
     "conv-update": Figure("causal-conv1d", 2.0e-6, f"1.6.1, {_APART}"),
 }
 

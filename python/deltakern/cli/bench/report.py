@@ -64,6 +64,10 @@ def _times(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:.2f}x"
 
 
+def _mebibytes(size: int | None) -> str:
+    return "" if size is None else f"{size / 2**20:.1f} MiB"
+
+
 def _rows_table(run: Run) -> Table:
     ours = _names(run, ours=True)
     speedups = [f"{name} speed-up>" for name in ours] if len(ours) > 1 else ["Our speed-up>"]
@@ -74,6 +78,7 @@ def _rows_table(run: Run) -> Table:
             "Contender",
             "Time>",
             "Eager>",
+            "Peak memory>",
             "Over floor>",
             "Error>",
             *speedups,
@@ -90,7 +95,7 @@ def _rows_table(run: Run) -> Table:
             baseline = _find(by_name.get(row.baseline or ""), entry.name)
             lines.append([*_cells(row, entry), *ratios, "; ".join(_notes(row, entry, baseline))])
         for figure in row.not_run_here:
-            blanks = [""] * (3 + len(speedups))
+            blanks = [""] * (4 + len(speedups))
             note = f"not run here: {figure.source}"
             lines.append([figure.name, format_time(figure.time), *blanks, note])
         for i, line in enumerate(lines):
@@ -105,6 +110,7 @@ def _cells(row: RowResult, entry: Entry) -> list[str]:
         entry.name if entry.kernel in {"", entry.name} else f"{entry.name} ({entry.kernel})",
         format_time(entry.time),
         format_time(entry.eager),
+        _mebibytes(entry.peak_bytes),
         _times(entry.time and entry.time / row.floor),
         "" if not errors else f"{max(finite):.1e}" if finite == errors else "NaN",
     ]
@@ -120,10 +126,12 @@ def _notes(row: RowResult, entry: Entry, baseline: Entry | None) -> Iterable[str
     if baseline and baseline.time and entry.time:
         yield f"{_times(entry.time / baseline.time)} the time of {row.baseline}"
         if entry.workspace_bytes is not None:
-            workspace = f"workspace {entry.workspace_bytes / 2**20:.1f} MiB"
+            workspace = f"workspace {_mebibytes(entry.workspace_bytes)}"
             if baseline.workspace_bytes:
                 workspace += f" ({_times(entry.workspace_bytes / baseline.workspace_bytes)})"
             yield workspace
+        if entry.peak_bytes and baseline.peak_bytes:
+            yield f"{_times(entry.peak_bytes / baseline.peak_bytes)} its peak memory"
 
 
 def _means_table(run: Run) -> Table:

@@ -35,10 +35,11 @@ class Machine:
 class Trial:
     """One contender on one row under one decay."""
 
-    error: float | None  # The worst of output and state. None: not finite.
+    error: float | None  # The worst of output, state and gradients. None: not finite.
     correct: bool
     time: float | None = None  # On a GPU, in a CUDA graph.
     eager: float | None = None
+    peak_bytes: int | None = None  # Of a forward and backward pass, beyond the inputs.
 
 
 @dataclass
@@ -62,6 +63,11 @@ class Entry:
     def eager(self) -> float | None:
         """The worst over the decays."""
         return max((t.eager for t in self.trials.values() if t.eager), default=None)
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The worst over the decays."""
+        return max((t.peak_bytes for t in self.trials.values() if t.peak_bytes), default=None)
 
     @property
     def wrong(self) -> list[str]:

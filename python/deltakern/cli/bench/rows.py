@@ -2,9 +2,9 @@
 
 import fnmatch
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, Rule
+from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, NormCase, Rule
 from deltakern.cli.errors import UsageError
 
 
@@ -35,17 +35,26 @@ def _step(batch: int, dtype: str, copies: int | None = None) -> Row:
     return Row(f"step-{batch}-h16/32", case, copies=copies)
 
 
-def _convolutions(length: int, dtype: str, update_copies: int | None = None) -> Iterator[Row]:
+def _around_the_rule(length: int, dtype: str) -> Iterator[Row]:
     yield Row(f"conv-{length}-last", ConvCase(1, length, 8192, dtype))
     yield Row(f"conv-{length}-first", ConvCase(1, length, 8192, dtype, channel_last=False))
-    yield Row("conv-update", ConvCase(1, 1, 8192, dtype, resumes=True), copies=update_copies)
+    yield Row(f"norm-{length}", NormCase(length, 32, dtype))
 
 
-def _scaling(rule: Rule, heads: tuple[int, int], dtype: str) -> Iterator[Row]:
+def _update(dtype: str, copies: int | None = None) -> Row:
+    return Row("conv-update", ConvCase(1, 1, 8192, dtype, resumes=True), copies=copies)
+
+
+def _training(*rows: Row) -> Iterator[Row]:
+    for row in rows:
+        yield Row(f"train_{row.name}", replace(row.case, trains=True))
+
+
+def _scaling(rule: Rule, heads: tuple[int, int], dtype: str, trains: bool = False) -> Iterator[Row]:
     baseline = None
-    for length in (10_240, 102_400, 1_024_000):
-        name = f"scaling-{rule}-{length}-h{heads[0]}/{heads[1]}"
-        case = DeltaRuleCase(rule, (length,), *heads, dtype, normalize=rule != "gdn")
+    for length in (1024, 10_240, 102_400) if trains else (10_240, 102_400, 1_024_000):
+        name = f"scaling-{'train_' * trains}{rule}-{length}-h{heads[0]}/{heads[1]}"
+        case = DeltaRuleCase(rule, (length,), *heads, dtype, normalize=rule != "gdn", trains=trains)
         yield Row(name, case, "scaling", baseline)
         baseline = name
 
@@ -79,8 +88,18 @@ def _cuda_rows() -> Iterator[Row]:
     yield _prefill("gdn2", 1, 8192, (32, 32), dtype, True)
     yield _step(1, dtype)
     yield _step(64, dtype)
-    yield from _convolutions(8192, dtype)
+    yield _update(dtype)
+    yield from _around_the_rule(8192, dtype)
+    yield from _training(
+        _prefill("gdn", 1, 8192, (16, 32), dtype, False),
+        _prefill("gdn", 8, 4096, (16, 32), dtype, False),
+        _prefill("gdn", 1, 32768, (2, 8), dtype, False),
+        _prefill("kda", 1, 8192, (32, 32), dtype, True),
+        _prefill("gdn2", 1, 8192, (32, 32), dtype, True),
+        *_around_the_rule(8192, dtype),
+    )
     yield from _scaling("gdn", (16, 32), dtype)
+    yield from _scaling("gdn", (16, 32), dtype, trains=True)
     yield from _scaling("kda", (8, 8), dtype)
     yield from _uneven("gdn", (16, 32), dtype, 256)
     yield from _uneven("kda", (32, 32), dtype, 256)
@@ -93,8 +112,16 @@ def _cpu_rows() -> Iterator[Row]:
     yield _prefill("kda", 1, 2048, (32, 32), dtype, False)
     yield _prefill("gdn2", 1, 2048, (32, 32), dtype, False)
     yield _step(1, dtype, layers)
-    yield from _convolutions(2048, dtype, layers)
+    yield _update(dtype, layers)
+    yield from _around_the_rule(2048, dtype)
+    yield from _training(
+        _prefill("gdn", 1, 512, (16, 32), dtype, False),
+        _prefill("kda", 1, 512, (32, 32), dtype, False),
+        _prefill("gdn2", 1, 512, (32, 32), dtype, False),
+        *_around_the_rule(512, dtype),
+    )
     yield from _scaling("gdn", (1, 2), dtype)
+    yield from _scaling("gdn", (1, 2), dtype, trains=True)
     yield from _uneven("gdn", (2, 4), dtype, 64)
 
 

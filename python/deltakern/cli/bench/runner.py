@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from deltakern.cli.accuracy import LIMITS, Reference
+from deltakern.cli.accuracy import Reference, limit_of
 from deltakern.cli.bench import timing
+from deltakern.cli.bench.memory import peak_bytes
 from deltakern.cli.bench.published import figures_for
 from deltakern.cli.bench.results import Entry, Machine, RowResult, Trial
 from deltakern.cli.bench.rows import Row
@@ -46,7 +47,7 @@ def run_row(row: Row, contenders: Sequence[Contender], method: Method) -> RowRes
     case = row.case
     floor = method.machine.floor(case.moved_bytes, case.flops)
     entries = [Entry(contender.name, contender.ours) for contender in contenders]
-    result = RowResult(row.name, str(case), floor, LIMITS[case.dtype], row.baseline, entries)
+    result = RowResult(row.name, str(case), floor, limit_of(case), row.baseline, entries)
     for decay in method.decays if isinstance(case, DeltaRuleCase) else ["none"]:
         racing = [
             (contender, entry)
@@ -97,8 +98,10 @@ def _run_decay(
         if not device_works(device):
             return
         with _recording(entry):
-            trial = entry.trials[decay] = _check(contender, entry, case, inputs, reference)
+            trial = entry.trials[decay] = _check(contender, entry, case, reference)
             calls = [contender.bind(case, with_own_state(copy)).run for copy in copies]
+            if case.trains:
+                trial.peak_bytes = peak_bytes(calls[0], device)
             if device == "cuda":
                 trial.eager = timing.eager_time(calls, method.seconds)
                 # A graph of 0.4 ms or more hides the few microseconds between two replays.
@@ -113,13 +116,11 @@ def _run_decay(
         trial.time = seconds
 
 
-def _check(
-    contender: Contender, entry: Entry, case: Case, inputs: Tensors, reference: Reference
-) -> Trial:
-    call = contender.bind(case, with_own_state(inputs))
+def _check(contender: Contender, entry: Entry, case: Case, reference: Reference) -> Trial:
+    call = contender.bind(case, with_own_state(reference.inputs))
     entry.kernel, entry.workspace_bytes = call.kernel, call.workspace_bytes
     error = reference.error(call.read(call.run()))
-    limit = LIMITS[case.dtype] * (1 if contender.ours else _PEER_SLACK)
+    limit = limit_of(case) * (1 if contender.ours else _PEER_SLACK)
     return Trial(error if math.isfinite(error) else None, error <= limit)
 
 

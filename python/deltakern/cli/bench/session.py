@@ -72,19 +72,18 @@ def _lineup(
     kernels: Sequence[deltakern.Kernel],
     peers: Sequence[Peer],
 ) -> list[Contender]:
+    op = row.case.judged_op
     lineup = []
     for name in names:
         if name == "auto":
             lineup.append(Contender("deltakern", True, ours.bind))
-            if device == "cpu" and row.suite == "main":
+            if device == "cpu" and row.suite == "main" and not row.case.trains:
                 # Fresh pages are dear on a CPU. ONNX Runtime is spared them; torch code is not.
                 lineup.append(Contender("deltakern out=", True, partial(ours.bind, reuse=True)))
-        elif any((kernel.op, kernel.name) == (row.case.op, name) for kernel in kernels):
+        elif any((kernel.op, kernel.name) == (op, name) for kernel in kernels):
             lineup.append(Contender(name, True, partial(ours.bind, kernel=name)))
     if row.suite == "main":
-        lineup += [
-            Contender(peer.name, False, peer.bind) for peer in peers if row.case.op in peer.ops
-        ]
+        lineup += [Contender(peer.name, False, peer.bind) for peer in peers if op in peer.ops]
     return lineup
 
 

@@ -1,6 +1,8 @@
 """Other libraries, each behind an adapter module with `bind(case, inputs) -> Call`.
 
-An adapter is imported only when its peer runs, so it imports its library at the top.
+An adapter is imported only when its peer runs, so it imports its library at the top. In a case
+that trains, the call must be differentiable, and on a GPU make even its views as it runs: autograd
+returns to the stream that a view was made on, which breaks a graph's capture.
 """
 
 import importlib
@@ -42,22 +44,28 @@ class Peer:
 
     def bind(self, case: "Case", inputs: "Tensors") -> "Call":
         """Raises DeclinedError for a case that the library has no kernel for."""
+        from deltakern.cli.training import bind_passes
+
         adapter = importlib.import_module(f"{__name__}.{self.name.replace('-', '_')}")
-        call: Call = adapter.bind(case, inputs)
-        return call
+        return bind_passes(adapter.bind, case, inputs)
+
+
+def _training(*ops: str) -> tuple[str, ...]:
+    return (*ops, *(f"{op}_backward" for op in ops))
 
 
 _RULE = ("delta_rule",)
 _BOTH = ("delta_rule", "causal_conv")
+_ALL = _training(*_BOTH, "gated_norm")
 _ONNX = {"onnxruntime": "onnxruntime", "onnx": "onnx"}
 
 PEERS = (
-    Peer("fla", "cuda", _BOTH, {"fla": "fla-core"}),
+    Peer("fla", "cuda", _ALL, {"fla": "fla-core"}),
     Peer("flashinfer", "cuda", _RULE, {"flashinfer": "flashinfer-python"}),
-    Peer("flash-qla", "cuda", _RULE, {"flash_qla": "flash-qla"}),
+    Peer("flash-qla", "cuda", _training(*_RULE), {"flash_qla": "flash-qla"}),
     Peer("cudnn", "cuda", _RULE, {"cudnn": "nvidia-cudnn-frontend"}),
-    Peer("causal-conv1d", "cuda", ("causal_conv",), {"causal_conv1d": "causal-conv1d"}),
-    Peer("transformers", "cpu", _BOTH, {"transformers": "transformers"}),
+    Peer("causal-conv1d", "cuda", _training("causal_conv"), {"causal_conv1d": "causal-conv1d"}),
+    Peer("transformers", "cpu", _ALL, {"transformers": "transformers"}),
     Peer("onnxruntime", "cpu", _BOTH, _ONNX),
     Peer("onnxruntime-gdn", "cpu", _RULE, _ONNX),
 )

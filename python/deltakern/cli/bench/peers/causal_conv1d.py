@@ -19,6 +19,6 @@ def bind(case: ConvCase, inputs: Tensors) -> Call:
             lambda y: {"output": y[:, None], "state": state},
         )
     return Call(
-        partial(causal_conv1d_fn, x.transpose(1, 2), weight, activation="silu"),
+        lambda: causal_conv1d_fn(x.transpose(1, 2), weight, activation="silu"),
         lambda y: {"output": y.transpose(1, 2)},
     )

@@ -9,12 +9,13 @@ from functools import cache, partial
 os.environ.update(FLA_FLASH_QLA="0", FLA_FLASH_KDA="0", FLA_TILELANG="0")
 
 from fla.modules.causal_conv1d import causal_conv1d, causal_conv1d_update
+from fla.modules.norm.fused_norm_gate import rms_norm_gated
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from fla.ops.gdn2 import chunk_gdn2, fused_recurrent_gdn2
 from fla.ops.kda import chunk_kda, fused_recurrent_kda
 
-from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase
-from deltakern.cli.contender import Call, DeclinedError
+from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, NormCase
+from deltakern.cli.contender import Call, DeclinedError, output_alone
 from deltakern.cli.inputs import Tensors, make_inputs
 
 _PREFILL = {"gdn": chunk_gated_delta_rule, "kda": chunk_kda, "gdn2": chunk_gdn2}
@@ -30,7 +31,10 @@ def bind(case: Case, inputs: Tensors) -> Call:
     """Binds the chunked form for prefill and the recurrent form for a step."""
     if isinstance(case, ConvCase):
         return _bind_conv(case, inputs)
-    if not case.is_step and inputs["q"].is_cuda:
+    if isinstance(case, NormCase):
+        tensors = (inputs["x"], inputs["z"], inputs["weight"], None)
+        return Call(partial(rms_norm_gated, *tensors, eps=case.eps), output_alone)
+    if not case.is_step and not case.trains and inputs["q"].is_cuda:  # No training row is short.
         _autotune(dataclasses.replace(case, lengths=(8192,)))
     return _bind_rule(case, inputs)
 

@@ -3,19 +3,21 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from deltakern.cli.bench.peers.layouts import repeat_key_heads
-from deltakern.cli.cases import Case, ConvCase
-from deltakern.cli.contender import Call, DeclinedError
+from deltakern.cli.cases import Case, ConvCase, NormCase
+from deltakern.cli.contender import Call, DeclinedError, output_alone
 from deltakern.cli.inputs import Tensors
 
 
 def _torch_code(name: str) -> Callable[..., Any]:
     """The function beneath the wrapper that would hand over to FLA or causal-conv1d."""
-    function: Callable[..., Any] = inspect.unwrap(getattr(modeling_qwen3_5, name))
+    function: Callable[..., Any] = inspect.unwrap(attrgetter(name)(modeling_qwen3_5))
     if function.__module__ != modeling_qwen3_5.__name__:
         raise RuntimeError(f"{name} has been replaced by {function.__module__}")
     return function
@@ -25,6 +27,12 @@ def bind(case: Case, inputs: Tensors) -> Call:
     """The model repeats the key heads before the call, so that is not timed."""
     if isinstance(case, ConvCase):
         return _bind_conv(case, inputs)
+    if isinstance(case, NormCase):
+        norm = SimpleNamespace(
+            weight=inputs["weight"], variance_epsilon=case.eps, activation="silu"
+        )
+        forward = _torch_code("Qwen3_5RMSNormGated.forward")
+        return Call(partial(forward, norm, inputs["x"], inputs["z"]), output_alone)
     if case.rule != "gdn":
         raise DeclinedError("its adapter covers GDN only")
     inputs = repeat_key_heads(case, inputs)
@@ -41,6 +49,8 @@ def bind(case: Case, inputs: Tensors) -> Call:
 
 def _bind_conv(case: ConvCase, inputs: Tensors) -> Call:
     x, weight = inputs["x"].transpose(1, 2), inputs["weight"]
+    if case.resumes and case.trains:
+        raise DeclinedError("it advances the state in place")
     if case.resumes:
         state = inputs["initial_state"]
         return Call(

@@ -1,0 +1,117 @@
+"""Parts of a large case that are small enough for the reference.
+
+Sequences, heads, value columns, a convolution's channels and a norm's tokens are all independent,
+so a slice of the inputs gives exactly that slice of the result. Some gradients are sums across the
+slice's edge. They are the slice's own once the results beyond that edge have zero gradients.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, NormCase
+from deltakern.cli.inputs import GRADIENT, Tensors
+
+
+def _every(size: int, excess: float) -> slice:
+    """About one in `excess` of `size`. An odd step meets every lane of a vector or a tile."""
+    return slice(None, None, min(math.ceil(excess), size // 2) | 1)
+
+
+def _only(x: Tensor, *index: slice) -> Tensor:
+    kept = torch.zeros_like(x)
+    kept[index] = x[index]
+    return kept
+
+
+class _RuleSlice:
+    """Gives up sequences first, then heads, then value columns."""
+
+    def __init__(self, case: DeltaRuleCase, budget: float) -> None:
+        self._case = case
+        self._sequences: Sequence[int] = range(len(case.lengths))
+        self._heads = list(range(case.value_heads))
+
+        def excess() -> float:
+            # Moving a state costs a few dozen tokens.
+            tokens = sum(case.lengths[n] + 32 for n in self._sequences)
+            return tokens * len(self._heads) * case.value_size / budget
+
+        if excess() > 1:
+            longest = case.lengths.index(max(case.lengths))
+            self._sequences = sorted({0, longest, len(case.lengths) - 1})
+        if excess() > 1:
+            self._heads = sorted({0, case.value_heads - 1})
+        self._columns = _every(case.value_size, excess())
+        self._group = case.value_heads // case.key_heads
+        self._key_heads = sorted({head // self._group for head in self._heads})
+
+    def isolate(self, inputs: Tensors) -> Tensors:
+        """Gradients of q, k and the gates sum over columns, and the first two over a group."""
+        others = set(range(self._case.value_heads)) - set(self._heads)
+        siblings = [head for head in others if head // self._group in self._key_heads]
+        isolated = dict(inputs)
+        for name, head_axis in ((f"{GRADIENT}output", 2), (f"{GRADIENT}state", 1)):
+            if name in inputs:
+                isolated[name] = _only(inputs[name], *[slice(None)] * 3, self._columns)
+                isolated[name].transpose(0, head_axis)[siblings] = 0
+        return isolated
+
+    def pick(self, tensors: Tensors) -> list[Tensors]:
+        """Each chosen sequence on its own."""
+        return [
+            {name: self._part(name, x, n) for name, x in tensors.items() if name != "cu_seqlens"}
+            for n in self._sequences
+        ]
+
+    def _part(self, name: str, x: Tensor, n: int) -> Tensor:
+        name, lengths = name.removeprefix(GRADIENT), self._case.lengths
+        if name.endswith("state"):
+            return x[n : n + 1, self._heads][..., self._columns]
+        start = [0, *itertools.accumulate(lengths)][n]
+        x = x[:, start : start + lengths[n]] if self._case.packed else x[n : n + 1]
+        x = x[:, :, self._key_heads if name in {"q", "k"} else self._heads]
+        return x[..., self._columns] if name in {"v", "write", "output"} else x
+
+
+class _ConvSlice:
+    def __init__(self, case: ConvCase, budget: float) -> None:
+        self._channels = _every(case.channels, case.batch * case.length * case.channels / budget)
+
+    def isolate(self, inputs: Tensors) -> Tensors:
+        """No gradient sums over channels."""
+        return inputs
+
+    def pick(self, tensors: Tensors) -> list[Tensors]:
+        axes = {"x": 2, "output": 2, "weight": 0, "initial_state": 1, "state": 1}
+        return [
+            {
+                name: x[(*[slice(None)] * axes[name.removeprefix(GRADIENT)], self._channels)]
+                for name, x in tensors.items()
+            }
+        ]
+
+
+class _NormSlice:
+    def __init__(self, case: NormCase, budget: float) -> None:
+        self._tokens = _every(case.tokens, case.tokens * case.heads * case.size / budget)
+
+    def isolate(self, inputs: Tensors) -> Tensors:
+        """The weight's gradient sums over tokens."""
+        return {
+            name: _only(x, slice(None), self._tokens) if name.startswith(GRADIENT) else x
+            for name, x in inputs.items()
+        }
+
+    def pick(self, tensors: Tensors) -> list[Tensors]:
+        return [{name: x if x.ndim == 1 else x[:, self._tokens] for name, x in tensors.items()}]
+
+
+def choose_slice(case: Case, budget: float) -> _RuleSlice | _ConvSlice | _NormSlice:
+    """A slice with about `budget` outputs."""
+    if isinstance(case, ConvCase):
+        return _ConvSlice(case, budget)
+    return _NormSlice(case, budget) if isinstance(case, NormCase) else _RuleSlice(case, budget)
