@@ -2,7 +2,7 @@
 
 import torch
 
-from oracles import error
+from oracles import assert_close, error
 
 LIMITS = {torch.float64: 1e-12, torch.float32: 1e-4, torch.bfloat16: 1e-2, torch.float16: 4e-3}
 
@@ -45,6 +45,14 @@ def assert_gradients(function, oracle, arguments, dtype=torch.float32, used=None
             assert found[name] is None or not found[name].any(), name
         else:
             assert error(found[name], expected) <= LIMITS[dtype], name
+
+
+def assert_like_oracle(function, oracle, arguments):
+    """In the results and in the gradients."""
+    expected = as_tuple(oracle(**with_leaves(arguments, "cpu", torch.float64)))
+    for found, right in zip(as_tuple(function(**arguments)), expected, strict=True):
+        assert_close(found, right)
+    assert_gradients(function, oracle, arguments)
 
 
 def assert_same_bits(found, expected):

@@ -38,6 +38,10 @@ def causal_conv1d(
     refuse_context_parallelism(function, cp_context)
     if backend not in ("triton", "cuda", "mix", None):
         raise ValueError(f"{function}: backend: expected triton, cuda or mix, got {backend!r}")
+    shape = x.shape if isinstance(x, Tensor) and x.ndim > 3 else None
+    if shape is not None:  # D may be split into several axes.
+        x = x.flatten(2)
+        residual = residual.flatten(2) if isinstance(residual, Tensor) else residual
     require(function, "x", x, "B, T, D")
     require(function, "weight", weight, "D, W")
     assert weight is not None
@@ -49,7 +53,7 @@ def causal_conv1d(
             rows = max(cu_seqlens.shape[0] - 1, 0)
         state = x.new_empty((rows, x.shape[2], weight.shape[1]))
     try:
-        return native.causal_conv1d(
+        y, final_state = native.causal_conv1d(
             x,
             weight,
             bias,
@@ -63,6 +67,7 @@ def causal_conv1d(
     except REFUSALS as error:
         respell(error, {"causal_conv": function})
         raise
+    return y if shape is None else y.reshape(shape), final_state
 
 
 def causal_conv1d_update(

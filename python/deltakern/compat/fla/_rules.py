@@ -12,6 +12,7 @@ from torch import Tensor
 
 from deltakern._errors import REFUSALS, respell
 from deltakern.compat._adapt import dense_rows, require
+from deltakern.compat.fla._gates import log_decay
 from deltakern.compat.fla._history import intermediate_states
 from deltakern.compat.fla._options import (
     Arguments,
@@ -98,18 +99,9 @@ def _add_decays(function: str, decay: Arguments, gk: Tensor) -> Tensor:
             f"{function}: gk: expected shape [B, T, Hv, K] beside g of {list(g.shape)}, "
             f"got {list(gk.shape)}"
         )
-    dtype = torch.promote_types(g.dtype, torch.float32)
-    g = g.to(dtype)
     if "decay_form" in decay:
-        for name in ("A_log", "dt_bias"):
-            if decay[name] is not None and decay[name].shape != g.shape[2:]:
-                raise ValueError(
-                    f"{function}: {name}: expected shape [Hv], got {list(decay[name].shape)}"
-                )
-        g = g if decay["dt_bias"] is None else g + decay["dt_bias"]
-        # In logarithms, as exp(A_log) may overflow where the softplus is 0.
-        log_softplus = torch.where(g < -40, g, torch.nn.functional.softplus(g, threshold=40).log())
-        g = -(decay["A_log"].to(dtype) + log_softplus).exp()
+        g = log_decay(function, g, decay["A_log"], decay["dt_bias"])
+    g = g.to(torch.promote_types(g.dtype, torch.float32))
     return gk + torch.unsqueeze(g, -1)
 
 
