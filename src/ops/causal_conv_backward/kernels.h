@@ -10,6 +10,9 @@ struct Op;
 
 namespace dk::causal_conv::backward {
 
+extern const Kernel<Problem> kCudaChannelLast;
+extern const Kernel<Problem> kCudaChannelFirst;
+extern const Kernel<Problem> kCudaGeneral;
 extern const Kernel<Problem> kCpuGeneral;
 extern const Kernel<Problem> kReference;
 

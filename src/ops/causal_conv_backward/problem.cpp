@@ -1,7 +1,6 @@
 #include "ops/causal_conv_backward/problem.h"
 
 #include "core/sequence_checks.h"
-#include "core/structs.h"
 #include "ops/causal_conv/inputs.h"
 
 namespace dk::causal_conv::backward {
@@ -41,7 +40,7 @@ void read_gradients(const dk_causal_conv_backward_args& args, Arguments& argumen
 }  // namespace
 
 Problem validate(const dk_causal_conv_backward_args& args) {
-  dk_causal_conv_args forward = read_struct("forward", args.forward);
+  dk_causal_conv_args forward = *args.forward;
   forward.residual = nullptr;
   check_presence(args, forward);
   Problem p;

@@ -68,20 +68,30 @@ class Channel {
     return cuda::fetch(state, state.offset(sequence_.read_slot, channel_, column));
   }
 
-  // Any width, with every operand read from memory.
+  [[nodiscard]] __device__ __forceinline__ float input(int64_t t) const {
+    return widen_input(t, fetch_input(t));
+  }
+
+  // What the activation is applied to, at a token of that id. Any width, with every operand read
+  // from memory.
+  [[nodiscard]] __device__ __forceinline__ float sum(int64_t t, int64_t id) const {
+    float total = p_.bias ? p_.bias.load<float>(p_.bias.offset(channel_)) : 0;
+#pragma unroll 1
+    for (int64_t j = 0; j < p_.width; ++j) {
+      const int64_t source = t - p_.width + 1 + j;
+      const uint32_t weight = cuda::fetch(p_.weight, p_.weight.offset(channel_, j));
+      const float x = input(source);
+      if (id_at(p_, sequence_, source) != id) continue;
+      total = fmaf(cuda::widen(p_.weight.dtype, weight), x, total);
+    }
+    return total;
+  }
+
   __device__ __forceinline__ void write_output(int64_t t) const {
     const int64_t id = id_at(p_, sequence_, t);
     float y[1] = {0};
     if (!sequence_.padding && id >= 0) {
-      if (p_.bias) y[0] = p_.bias.load<float>(p_.bias.offset(channel_));
-#pragma unroll 1
-      for (int64_t j = 0; j < p_.width; ++j) {
-        const int64_t source = t - p_.width + 1 + j;
-        const uint32_t weight = cuda::fetch(p_.weight, p_.weight.offset(channel_, j));
-        const float x = widen_input(source, fetch_input(source));
-        if (id_at(p_, sequence_, source) != id) continue;
-        y[0] = fmaf(cuda::widen(p_.weight.dtype, weight), x, y[0]);
-      }
+      y[0] = sum(t, id);
       activate(p_.activation, y);
       if (p_.residual) y[0] += p_.residual.load<float>(offset(p_.residual, t));
     }

@@ -28,12 +28,6 @@ struct FirstShape {
   static constexpr int kMasks = kTileTokens + kSize;
 };
 
-// How many elements `at` lies past a multiple of `bytes`.
-template <class T>
-__device__ __forceinline__ int misalignment(const T* at, uintptr_t bytes) {
-  return static_cast<int>(reinterpret_cast<uintptr_t>(at) % bytes / sizeof(T));
-}
-
 // A vector of a row and the kLead elements before it, at any alignment.
 template <class T, int kLead>
 class Stretch {
@@ -290,10 +284,7 @@ void launch_channel_first(const Problem& p, const Context& context) {
 
 Verdict supports(const Problem& p, const Context& /*context*/) {
   if (const Verdict verdict = supports_taps(p); verdict.kind != Verdict::kAccepts) return verdict;
-  if (p.x.stride[1] != 1) {
-    return p.x.stride[2] == 1 ? declines("x is not channel-first")
-                              : bad_layout(p, "neither the tokens nor the channels of x are dense");
-  }
+  if (const Verdict verdict = supports_rows(p); verdict.kind != Verdict::kAccepts) return verdict;
   if (p.y.stride[1] != 1 || (p.residual && p.residual.stride[1] != 1)) {
     return bad_layout(p, "x is channel-first, but y or residual is not");
   }

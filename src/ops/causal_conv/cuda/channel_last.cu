@@ -25,35 +25,6 @@ struct LastShape {
   static constexpr int kThreads = 128;
 };
 
-template <int kChannels>
-__device__ __forceinline__ void load_filters(const Problem& p, int64_t first, bool dense_weights,
-                                             Filter (&filters)[kChannels]) {
-  if (!dense_weights) {
-    FilterBits bits[kChannels];
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) bits[c].fetch(p, first + c);
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c)
-      filters[c] = Filter::of(p.weight.dtype, p.bias.dtype, bits[c]);
-    return;
-  }
-  uint32_t bias[kChannels];
-#pragma unroll
-  for (int c = 0; c < kChannels; ++c) {
-    bias[c] = p.bias ? cuda::fetch(p.bias, p.bias.offset(first + c)) : 0;
-  }
-  cuda::with_element_type(p.weight.dtype, [&]<class W>(W) {
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) {
-      const auto taps = cuda::Vector<W, kMaxTaps>::load(p.weight.pointer<W>(first + c));
-#pragma unroll
-      for (int d = 0; d < kMaxTaps; ++d) filters[c].taps[d] = taps[kHalo - d];
-    }
-  });
-#pragma unroll
-  for (int c = 0; c < kChannels; ++c) filters[c].bias = cuda::widen(p.bias.dtype, bias[c]);
-}
-
 template <class Shape>
 class ChannelWalk {
  public:
@@ -190,11 +161,9 @@ TileGrid choose_grid(const Problem& p, const Context& context) {
 
 template <class Shape>
 void launch_channel_last(const Problem& p, const Context& context, const TileGrid& grid) {
-  const bool dense_weights =
-      p.width == kMaxTaps && p.weight.has_aligned_rows(1, kMaxTaps * size_of(p.weight.dtype));
   const int64_t shared_bytes = Shape::kExtras ? kMaxTileTokens * sizeof(TapMask) : 0;
   cuda::launch<channel_last_kernel<Shape>>(context, {grid.blocks, Shape::kThreads, shared_bytes}, p,
-                                           grid, dense_weights, context.error_flag);
+                                           grid, has_dense_weights(p), context.error_flag);
 }
 
 Verdict supports(const Problem& p, const Context& context) {

@@ -71,6 +71,40 @@ struct Filter {
   }
 };
 
+// Whether each channel's taps can be loaded as one vector.
+inline bool has_dense_weights(const Problem& p) {
+  return p.width == kMaxTaps && p.weight.has_aligned_rows(1, kMaxTaps * size_of(p.weight.dtype));
+}
+
+template <int kChannels>
+__device__ __forceinline__ void load_filters(const Problem& p, int64_t first, bool dense_weights,
+                                             Filter (&filters)[kChannels]) {
+  if (!dense_weights) {
+    FilterBits bits[kChannels];
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) bits[c].fetch(p, first + c);
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c)
+      filters[c] = Filter::of(p.weight.dtype, p.bias.dtype, bits[c]);
+    return;
+  }
+  uint32_t bias[kChannels];
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) {
+    bias[c] = p.bias ? cuda::fetch(p.bias, p.bias.offset(first + c)) : 0;
+  }
+  cuda::with_element_type(p.weight.dtype, [&]<class W>(W) {
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) {
+      const auto taps = cuda::Vector<W, kMaxTaps>::load(p.weight.pointer<W>(first + c));
+#pragma unroll
+      for (int d = 0; d < kMaxTaps; ++d) filters[c].taps[d] = taps[kHalo - d];
+    }
+  });
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) filters[c].bias = cuda::widen(p.bias.dtype, bias[c]);
+}
+
 // Computes up to `limit` (at least kHalo) first outputs of a sequence's channel, then its final
 // state.
 __device__ __forceinline__ void convolve_start(const Problem& p, int64_t n, int64_t index,

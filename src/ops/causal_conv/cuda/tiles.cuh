@@ -24,6 +24,12 @@ struct Tile {
   }
 };
 
+// How many elements `at` lies past a multiple of `bytes`.
+template <class T>
+__device__ __forceinline__ int misalignment(const T* at, uintptr_t bytes) {
+  return static_cast<int>(reinterpret_cast<uintptr_t>(at) % bytes / sizeof(T));
+}
+
 // Which changes from one block to the next, so that neighbours in time are neighbours in memory.
 enum class Fastest { kChannels, kTokens };
 
@@ -73,14 +79,14 @@ struct TileGrid {
   Fastest fastest;
 };
 
-// What a forward kernel is compiled for. kExtras: there is a residual or a seq_idx.
+// What a tuned kernel is compiled for. kExtras: the call has features that most calls lack.
 template <class T, bool kExtras>
 struct Variant {};
 
 template <class Function>
-void with_variant(const Problem& p, const Function& function) {
-  cuda::with_element_type(p.x.dtype, [&]<class T>(T) {
-    if (p.residual || p.seq_idx) {
+void with_variant(dk_dtype dtype, bool extras, const Function& function) {
+  cuda::with_element_type(dtype, [&]<class T>(T) {
+    if (extras) {
       function(Variant<T, true>{});
     } else {
       function(Variant<T, false>{});
@@ -88,8 +94,13 @@ void with_variant(const Problem& p, const Function& function) {
   });
 }
 
+template <class Function>
+void with_variant(const Problem& p, const Function& function) {
+  with_variant(p.x.dtype, p.residual || p.seq_idx, function);
+}
+
 inline Verdict supports_taps(const Problem& p) {
-  if (!p.y) return declines("the call only computes the final state");
+  if (!p.weight) return declines("the call only computes the final state");
   if (p.width > kMaxTaps) return declines("W is above 4");
   if (p.sequences.count == 0) return declines("there are no sequences");
   return accepts();
@@ -100,6 +111,13 @@ inline Verdict bad_layout(const Problem& p, const char* reason) {
   constexpr int64_t kLarge = int64_t{1} << 22;
   const bool large = p.sequences.batch * p.sequences.tokens * p.channels >= kLarge;
   return large ? misses(reason) : declines(reason);
+}
+
+// The channel-first kernels' verdict on x. They follow the channel-last ones in their tables.
+inline Verdict supports_rows(const Problem& p) {
+  if (p.x.stride[1] == 1) return accepts();
+  return p.x.stride[2] == 1 ? declines("x is not channel-first")
+                            : bad_layout(p, "neither the tokens nor the channels of x are dense");
 }
 
 inline Verdict supports_grid(const TileGrid& grid) {
