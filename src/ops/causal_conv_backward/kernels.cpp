@@ -1,6 +1,7 @@
 #include "ops/causal_conv_backward/kernels.h"
 
 #include "core/op.h"
+#include "ops/causal_conv_backward/cpu/rows.h"
 
 namespace dk::causal_conv::backward {
 namespace {
@@ -13,7 +14,7 @@ constexpr Row* kTable[] = {
     &row<kCudaChannelFirst>,
     &row<kCudaGeneral>,
 #endif
-    &row<kCpuGeneral>,
+    DK_CPU_ROWS(kCpuGeneral),  // One for each instruction set, then this.
     &row<kReference>,
 };
 // clang-format on

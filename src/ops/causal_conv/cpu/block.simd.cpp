@@ -1,4 +1,3 @@
-// Tokens count from the sequence's first. The initial state lies at negative times.
 #include "ops/causal_conv/cpu/block.h"
 
 #include "ops/causal_conv/cpu/filter.h"
@@ -15,92 +14,12 @@ bool usable_in_place(const cpu::Tile& tile, int64_t row_size) {
 
 int64_t most_history(const Problem& p) { return greater(p.width - 1, Block::kSmallState); }
 
-// The spare vectors take the padding of loads, and keep rows out of each other's cache sets.
-int64_t staging_stride(const Problem& p, Tiling tiling) {
-  const int64_t size = tiling.along_tokens ? most_history(p) + tiling.strip : tiling.channels;
-  return round_up(size, kLanes) + 16;
-}
-
 }  // namespace
 
 Block::Block(const Problem& p, Tiling tiling, cpu::Arena<float>& arena)
-    : p_(p),
-      tiling_(tiling),
-      stride_(staging_stride(p, tiling)),
-      weights_(arena.take((1 + p.width) * tiling.channels)),
-      inputs_(arena.take(stride_ *
-                         (tiling.along_tokens ? tiling.channels : most_history(p) + tiling.strip))),
+    : Stager(p, tiling, most_history(p), arena),
       outputs_(arena.take(stride_ * (tiling.along_tokens ? tiling.channels : tiling.strip))),
       masked_(arena.take(p.seq_idx ? p.width * tiling.channels : 0)) {}
-
-void Block::select_channels(int64_t first) {
-  first_channel_ = first;
-  channels_ = lesser(tiling_.channels, p_.channels - first);
-  if (p_.bias) {
-    const cpu::Axis channels{channels_, p_.bias.stride[0]};
-    load_tile(cpu::tile_at(p_.bias, p_.bias.offset(first), {}, channels), weights_, 0);
-  } else {
-    memset(weights_, 0, tiling_.channels * sizeof(float));
-  }
-  if (p_.weight) {
-    load_tile(cpu::tile_at(p_.weight, p_.weight.offset(first), {p_.width, p_.weight.stride[1]},
-                           {channels_, p_.weight.stride[0]}),
-              weights_ + tiling_.channels, tiling_.channels);
-  }
-}
-
-cpu::Tile Block::oriented(const cpu::Tile& tokens_by_channels) const {
-  return tiling_.along_tokens ? tokens_by_channels.transposed() : tokens_by_channels;
-}
-
-cpu::Tile Block::token_tile(const View<3>& view, int64_t token, int64_t count) const {
-  const int64_t offset = view.offset(sequence_.batch, sequence_.begin + token, first_channel_);
-  return oriented(cpu::tile_at(view, offset, {count, view.stride[1]}, {channels_, view.stride[2]}));
-}
-
-cpu::Tile Block::state_tile(const View<3>& pool, int64_t slot, int64_t column,
-                            int64_t count) const {
-  return oriented(cpu::tile_at(pool, pool.offset(slot, first_channel_, column),
-                               {count, pool.stride[2]}, {channels_, pool.stride[1]}));
-}
-
-int64_t Block::id(int64_t token) const {
-  if (sequence_.length == 0) return 0;
-  const int64_t position = sequence_.begin + greater(token, int64_t{0});
-  return p_.seq_idx.load_integer(p_.seq_idx.offset(sequence_.batch, position));
-}
-
-int64_t Block::ring_column(int64_t token, int64_t columns) const {
-  return ((ring_position_ % columns + token) % columns + columns) % columns;
-}
-
-float* Block::staged_input(int64_t index) const {
-  return inputs_ + index * (tiling_.along_tokens ? 1 : stride_);
-}
-
-// Stages `count` times of (zeros, the initial state, x). Oldest first, as a load pads on its right.
-void Block::stage_inputs(int64_t first, int64_t count) {
-  const int64_t end = first + count;
-  const int64_t columns = sequence_.read_slot == kNoSlot ? 0 : p_.initial_columns;
-  int64_t time = first;
-  if (time < -columns) {
-    const int64_t zeros = lesser(end, -columns) - time;
-    for (int64_t row = 0; row < (tiling_.along_tokens ? channels_ : zeros); ++row) {
-      const int64_t size = round_up(tiling_.along_tokens ? zeros : channels_, kLanes);
-      memset(inputs_ + row * stride_, 0, size * sizeof(float));
-    }
-    time += zeros;
-  }
-  while (time < lesser(end, int64_t{0})) {  // Twice where a ring wraps.
-    const int64_t column = p_.ring_positions ? ring_column(time, columns) : columns + time;
-    const int64_t run = lesser(lesser(end, int64_t{0}) - time, columns - column);
-    load_tile(state_tile(p_.initial_state, sequence_.read_slot, column, run),
-              staged_input(time - first), stride_);
-    time += run;
-  }
-  if (time < end)
-    load_tile(token_tile(p_.x, time, end - time), staged_input(time - first), stride_);
-}
 
 // A copy of the token's taps with those of other ids zeroed, or nullptr if there are none such.
 const float* Block::masked_taps(const float* oldest, int64_t stride, int64_t token) {
