@@ -1,4 +1,5 @@
-// Every convolution kernel against the float64 reference, one feature at a time.
+// Every kernel of the convolution and of its backward pass against the float64 reference, one
+// feature at a time.
 #include <functional>
 
 #include "support/batches.h"
@@ -25,7 +26,11 @@ Integers random_ids(Random& random, const Batch& batch, int64_t longest) {
 
 class CausalConvConformance : public KernelTest {
  protected:
-  void check_case(const Case& spec) { check_shared(CausalConvCall(spec)); }
+  static std::unique_ptr<CausalConvCall> make_call(const Case& spec) {
+    return make_causal_conv(kernel().op, spec);
+  }
+
+  void check_case(const Case& spec) { check_shared(*make_call(spec)); }
 
   void check_batches(std::vector<Batch> (*batches)(int64_t)) {
     for (const int64_t length : {72, 69, 2, 1}) {
@@ -101,14 +106,14 @@ TEST_P(CausalConvConformance, ActivationsBiasAndResidual) {
 TEST_P(CausalConvConformance, SiluOfLargeValues) {
   for (const int64_t tokens : {72, 1}) {
     for (const Case& spec : typical_causal_convs({.tokens = tokens}, small())) {
-      CausalConvCall call(spec);
-      call.weight.scale(300);
-      check(call);
+      const auto call = make_call(spec);
+      call->weight.scale(300);
+      check(*call);
       // Far below zero, silu is small, and a formula that cancels there loses all its digits.
-      call.weight.scale(1e-3);
-      call.bias.fill(-8);
-      call.description += "; bias -8";
-      check(call);
+      call->weight.scale(1e-3);
+      call->bias.fill(-8);
+      call->description += "; bias -8";
+      check(*call);
     }
   }
 }
@@ -139,24 +144,6 @@ TEST_P(CausalConvConformance, WiderStates) {
   check_feature([](Case& spec) {
     spec.batch.states = States::kSeparate;
     spec.extra_final_columns = 3;
-  });
-}
-
-TEST_P(CausalConvConformance, RingStates) {
-  for (const int64_t extra : {0, 1, 7}) {
-    for (const States states : {States::kInPlace, States::kSeparate}) {
-      check_feature([&](Case& spec) {
-        spec.batch.states = states;
-        spec.extra_initial_columns = spec.extra_final_columns = extra;
-        spec.ring_positions = {extra, 1000003};
-      });
-    }
-  }
-  check_feature([](Case& spec) {
-    spec.batch = batches_with_slots(spec.batch.tokens).back();
-    spec.batch.index_dtype = DK_INT64;
-    spec.extra_initial_columns = 2;
-    spec.ring_positions = {-3, (int64_t{1} << 40U) + 1, 0, 4};
   });
 }
 
@@ -191,7 +178,7 @@ TEST_P(CausalConvConformance, OptionalStates) { check_batches(batches_with_optio
 TEST_P(CausalConvConformance, PackedSequences) { check_batches(packed_batches); }
 TEST_P(CausalConvConformance, Slots) { check_batches(batches_with_slots); }
 
-Case random_case(uint64_t seed) {
+Case random_case(uint64_t seed, bool with_rings) {
   Random random(seed);
   const auto any_dtype = [&] {
     return random.pick<dk_dtype>({DK_FLOAT32, DK_BFLOAT16, DK_FLOAT16});
@@ -220,7 +207,7 @@ Case random_case(uint64_t seed) {
   spec.extra_final_columns = random.pick({0, 0, 1, 5});
   const bool has_both =
       spec.batch.states == States::kInPlace || spec.batch.states == States::kSeparate;
-  if (has_both && random.chance(0.25)) {
+  if (with_rings && has_both && random.chance(0.25)) {
     spec.extra_initial_columns = spec.extra_final_columns = random.integer(1, 5);
     spec.ring_positions.resize(spec.batch.sequence_count());
     for (int64_t& position : spec.ring_positions) position = random.integer(-20, 200);
@@ -231,10 +218,38 @@ Case random_case(uint64_t seed) {
 }
 
 TEST_P(CausalConvConformance, RandomMixesOfFeatures) {
-  for (uint64_t seed = 1; seed <= (small() ? 150 : 600); ++seed) check_case(random_case(seed));
+  const bool with_rings = kernel().op == "causal_conv";
+  for (uint64_t seed = 1; seed <= (small() ? 150 : 600); ++seed) {
+    check_case(random_case(seed, with_rings));
+  }
 }
 
 DK_TEST_EACH_KERNEL(CausalConvConformance, "causal_conv");
+INSTANTIATE_TEST_SUITE_P(Backward, CausalConvConformance,
+                         testing::ValuesIn(kernel_rows("causal_conv_backward")), kernel_label);
+
+// The backward pass refuses these.
+using CausalConvRings = CausalConvConformance;
+
+TEST_P(CausalConvRings, AtAnyPosition) {
+  for (const int64_t extra : {0, 1, 7}) {
+    for (const States states : {States::kInPlace, States::kSeparate}) {
+      check_feature([&](Case& spec) {
+        spec.batch.states = states;
+        spec.extra_initial_columns = spec.extra_final_columns = extra;
+        spec.ring_positions = {extra, 1000003};
+      });
+    }
+  }
+  check_feature([](Case& spec) {
+    spec.batch = batches_with_slots(spec.batch.tokens).back();
+    spec.batch.index_dtype = DK_INT64;
+    spec.extra_initial_columns = 2;
+    spec.ring_positions = {-3, (int64_t{1} << 40U) + 1, 0, 4};
+  });
+}
+
+DK_TEST_EACH_KERNEL(CausalConvRings, "causal_conv");
 
 }  // namespace
 }  // namespace dk::test

@@ -65,13 +65,18 @@ TEST_P(WideOffsets, Slot4096OfALargePool) {
 
 DK_TEST_EACH_KERNEL(WideOffsets, "");
 
-using CausalConvSizes = WideOffsets;
+class CausalConvSizes : public WideOffsets {
+ protected:
+  void check_case(const CausalConvCase& spec) {
+    check_shared(*make_causal_conv(kernel().op, spec));
+  }
+};
 
 TEST_P(CausalConvSizes, LargeSliceOfAWideProjection) {
   if (small()) GTEST_SKIP() << "120,000 tokens are too many for an emulator or a sanitizer";
-  CausalConvCall call({.channels = 8, .batch = {.tokens = 120000}});
-  call.x.set_stride(1, 36864);
-  check_shared(call);
+  const auto call = make_causal_conv(kernel().op, {.channels = 8, .batch = {.tokens = 120000}});
+  call->x.set_stride(1, 36864);
+  check_shared(*call);
 }
 
 TEST_P(CausalConvSizes, LargeNumberOfSequences) {
@@ -79,10 +84,10 @@ TEST_P(CausalConvSizes, LargeNumberOfSequences) {
   constexpr int64_t kCount = 70000;
   for (const Batch& batch :
        {Batch{.rows = kCount, .tokens = 1}, Batch::packed(Integers(kCount, 2))}) {
-    check_shared(CausalConvCall({.channels = 8, .batch = batch}));
+    check_case({.channels = 8, .batch = batch});
   }
   constexpr Layout kFirst = Layout::kChannelFirst;
-  check_shared(CausalConvCall({DK_BFLOAT16, 2, 4, kFirst, kFirst, {.rows = kCount, .tokens = 8}}));
+  check_case({DK_BFLOAT16, 2, 4, kFirst, kFirst, {.rows = kCount, .tokens = 8}});
 }
 
 // Every buffer in these tests has its exact size, so a sanitizer sees a read of token 65.
@@ -91,11 +96,13 @@ TEST_P(CausalConvSizes, SequenceIdsOnePastATile) {
     spec.seq_idx.assign(30, 0);
     spec.seq_idx.resize(64, 1);
     spec.seq_idx.push_back(2);
-    check_shared(CausalConvCall(spec));
+    check_case(spec);
   }
 }
 
 DK_TEST_EACH_KERNEL(CausalConvSizes, "causal_conv");
+INSTANTIATE_TEST_SUITE_P(Backward, CausalConvSizes,
+                         testing::ValuesIn(kernel_rows("causal_conv_backward")), kernel_label);
 
 class DeltaRuleSizes : public KernelTest {
  protected:

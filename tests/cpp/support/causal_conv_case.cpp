@@ -63,24 +63,72 @@ std::unique_ptr<Call> CausalConvCall::clone() const {
 
 std::vector<Tensor*> CausalConvCall::token_inputs() { return {&x, &residual, &seq_idx}; }
 
+dk_causal_conv_args CausalConvCall::bind_inputs(Placer& placer) const {
+  return {.struct_size = sizeof(dk_causal_conv_args),
+          .x = placer.input("x", x),
+          .weight = placer.input("weight", weight),
+          .bias = placer.input("bias", bias),
+          .residual = placer.input("residual", residual),
+          .cu_seqlens = placer.input("cu_seqlens", cu_seqlens),
+          .seq_idx = placer.input("seq_idx", seq_idx),
+          .ring_positions = placer.input("ring_positions", ring_positions),
+          .initial_state = placer.initial_state(),
+          .slots = placer.slots(),
+          .activation = activation};
+}
+
 Entry CausalConvCall::bind(Placer& placer) const {
-  const dk_causal_conv_args args = {
-      .struct_size = sizeof(args),
-      .x = placer.input("x", x),
-      .weight = placer.input("weight", weight),
-      .bias = placer.input("bias", bias),
-      .residual = placer.input("residual", residual),
-      .cu_seqlens = placer.input("cu_seqlens", cu_seqlens),
-      .seq_idx = placer.input("seq_idx", seq_idx),
-      .ring_positions = placer.input("ring_positions", ring_positions),
-      .initial_state = placer.initial_state(),
-      .slots = placer.slots(),
-      .y = placer.output(),
-      .final_state = placer.final_state(),
-      .activation = activation};
+  dk_causal_conv_args args = bind_inputs(placer);
+  args.y = placer.output();
+  args.final_state = placer.final_state();
   return [args](const dk_call* call, dk_plan* plan) {
     return plan != nullptr ? dk_causal_conv_plan(&args, call, plan) : dk_causal_conv(&args, call);
   };
+}
+
+CausalConvBackwardCall::CausalConvBackwardCall(const CausalConvCase& spec) : CausalConvCall(spec) {
+  Random random(~spec.seed);
+  reverse(spec.batch, random);
+  output = Tensor(dtype, x.shape, NAN);
+  add_gradient("grad_weight", weight, /*per_token=*/false);
+  add_gradient("grad_bias", bias, /*per_token=*/false);
+  add_gradient("grad_residual", residual);
+  residual = {};
+  for (Gradient& gradient : gradients) gradient.tensor.lay_out(spec.weight_layout, 0);
+  grad_output.lay_out(spec.output_layout);
+  for (Tensor* tensor : token_outputs()) tensor->lay_out(spec.output_layout);
+  for (Tensor* state : {&grad_final_state, &final_state}) state->lay_out(spec.pool_layout, 0);
+}
+
+std::unique_ptr<Call> CausalConvBackwardCall::clone() const {
+  return std::make_unique<CausalConvBackwardCall>(*this);
+}
+
+std::vector<Tensor*> CausalConvBackwardCall::token_inputs() { return {&x, &seq_idx, &grad_output}; }
+
+Entry CausalConvBackwardCall::bind(Placer& placer) const {
+  const dk_causal_conv_args forward = bind_inputs(placer);
+  dk_causal_conv_backward_args args = {
+      .struct_size = sizeof(args),
+      .grad_y = placer.input("grad_y", grad_output),
+      .grad_final_state = placer.input("grad_final_state", grad_final_state),
+      .grad_x = placer.output(),
+      .grad_weight = placer.gradient("grad_weight"),
+      .grad_bias = placer.gradient("grad_bias"),
+      .grad_residual = placer.gradient("grad_residual"),
+      .grad_initial_state = placer.final_state()};
+  return [forward, args](const dk_call* call, dk_plan* plan) {
+    dk_causal_conv_backward_args linked = args;
+    linked.forward = &forward;
+    return plan != nullptr ? dk_causal_conv_backward_plan(&linked, call, plan)
+                           : dk_causal_conv_backward(&linked, call);
+  };
+}
+
+std::unique_ptr<CausalConvCall> make_causal_conv(const std::string& op,
+                                                 const CausalConvCase& spec) {
+  if (op == "causal_conv") return std::make_unique<CausalConvCall>(spec);
+  return std::make_unique<CausalConvBackwardCall>(spec);
 }
 
 std::vector<CausalConvCase> typical_causal_convs(const Batch& batch, bool few) {

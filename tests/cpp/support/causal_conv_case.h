@@ -45,7 +45,23 @@ class CausalConvCall : public Call {
 
   Tensor x, weight, bias, residual, seq_idx, ring_positions;
   dk_activation activation;
+
+ protected:
+  [[nodiscard]] dk_causal_conv_args bind_inputs(Placer& placer) const;
 };
+
+// Asks for every gradient. `output` is grad_x. The case must have no ring positions.
+class CausalConvBackwardCall : public CausalConvCall {
+ public:
+  explicit CausalConvBackwardCall(const CausalConvCase& spec);
+
+  [[nodiscard]] std::unique_ptr<Call> clone() const override;
+  [[nodiscard]] Entry bind(Placer& placer) const override;
+  std::vector<Tensor*> token_inputs() override;
+};
+
+// The case as a call of `op`: the convolution or its backward pass.
+std::unique_ptr<CausalConvCall> make_causal_conv(const std::string& op, const CausalConvCase& spec);
 
 // Both layouts, at aligned and odd sizes. `few` keeps one case for each kind of kernel.
 std::vector<CausalConvCase> typical_causal_convs(const Batch& batch, bool few);

@@ -200,9 +200,9 @@ KernelTest::Calls KernelTest::calls(const Batch& batch, bool few) {
     for (const DeltaRuleCase& spec : typical_delta_rule_backwards(batch, few)) {
       all.push_back(std::make_unique<DeltaRuleBackwardCall>(spec));
     }
-  } else if (kernel().op == "causal_conv") {
+  } else if (kernel().op.starts_with("causal_conv")) {
     for (const CausalConvCase& spec : typical_causal_convs(batch, few)) {
-      all.push_back(std::make_unique<CausalConvCall>(spec));
+      all.push_back(make_causal_conv(kernel().op, spec));
     }
   } else {
     ADD_FAILURE() << "no typical cases for " << kernel().op;

@@ -30,9 +30,9 @@ std::vector<KernelRow> kernel_rows(const std::string& op, const std::string& bac
     dk_kernel_info info = {.struct_size = sizeof(info)};
     if (dk_get_kernel_info(i, &info) != DK_OK) throw std::runtime_error(dk_last_error());
     const std::string name = info.op;
-    const bool wanted =
-        op.empty() ? name == "delta_rule" || name == "delta_rule_backward" || name == "causal_conv"
-                   : op == name;
+    const bool wanted = op.empty() ? name == "delta_rule" || name == "delta_rule_backward" ||
+                                         name.starts_with("causal_conv")
+                                   : op == name;
     if (!wanted || (!backend.empty() && backend != info.backend)) continue;
     KernelRow row{info.op, info.name, info.backend,
                   info.unavailable != nullptr ? info.unavailable : ""};
