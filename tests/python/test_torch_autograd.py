@@ -326,3 +326,24 @@ def test_explain_names_the_backward_kernel_and_runs_nothing(device, op, launches
     assert (plan.op, launches(plan.op)) == (f"{op}_backward", {})
     loss.backward()
     assert launches(plan.op) == {plan.kernel: 1}
+
+
+@pytest.mark.parametrize("op", ["causal_conv", "gated_norm"])
+@pytest.mark.parametrize("sources", [["residual"], ["x", "residual"]], ids=" and ".join)
+def test_a_residual_borrows_a_gradient_that_is_there(device, op, sources):
+    arguments = op_inputs(op, device)
+    arguments["residual"] = torch.randn_like(arguments["x"])
+    leaves = with_leaves({name: arguments[name] for name in sources})
+    with spying_on(f"{op}_backward", device) as calls:
+        for _ in range(2):  # The second pass adds to each leaf's gradient in place.
+            OPS[op](**arguments | leaves)[0].sum().backward()
+    assert calls[0]["grad_residual"] is None
+    x = arguments["x"].double().requires_grad_()
+    if op == "causal_conv":
+        expected = {"residual": torch.ones_like(x)}
+        oracles.conv(x, arguments["weight"])[0].sum().backward()
+    else:
+        oracles.gated_norm(**arguments | {"x": x})[0].sum().backward()
+        expected = {"residual": x.grad}
+    for name, leaf in leaves.items():
+        assert_close(leaf.grad, 2 * expected.get(name, x.grad))

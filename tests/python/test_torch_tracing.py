@@ -166,13 +166,14 @@ def test_opcheck(device, op):
         torch.library.opcheck(call, tuple(values))
 
 
-def test_func_grad_and_vjp(device):
+def test_func_grad_jacrev_and_vjp(device):
     def loss(arguments):
         return sum((r * weights(r, seed)).sum() for seed, r in enumerate(delta_rule(**arguments)))
 
     arguments = rule_inputs(device)
     expected = gradients(delta_rule, arguments)
     assert_same_bits(torch.func.grad(loss)(arguments), expected)
+    assert_same_bits(torch.func.jacrev(loss)(arguments), expected)
     value, pull = torch.func.vjp(loss, arguments)
     with torch.no_grad():
         assert_same_bits(pull(torch.ones_like(value))[0], expected)

@@ -1,6 +1,6 @@
 """What autograd keeps of a call and asks of its backward pass, in eager mode and in torch.func."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -47,7 +47,7 @@ def differentiate(ctx: Any, inputs: Tensors, incoming: Tensors, needed: Flags) -
     elif kernel is not None:
         backend = next((row.backend for row in kernels(operation.name) if row.name == kernel), None)
     gradients: Results = operation.backward(
-        inputs, options, incoming, needed, backward_kernel, backend
+        inputs, options, incoming, needed, (backward_kernel, backend)
     )
     return gradients
 
@@ -58,8 +58,8 @@ def _requested_backend() -> str | None:
     return None if backend == "auto" else backend
 
 
-class Eager(torch.autograd.Function):
-    """For plain tensors, straight to the extension. `setup_context` would double the host time."""
+class _Eager(torch.autograd.Function):
+    """For plain tensors, straight to the extension."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, *inputs: Tensor | None) -> Tensors:
@@ -74,8 +74,12 @@ class Eager(torch.autograd.Function):
         return None, *differentiate(ctx, ctx.saved_tensors, incoming[:-1], needed)
 
 
+# Function.apply only adds what torch.func needs and a loop over the arguments in Python.
+apply_eager: Callable[..., Tensors] = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc, unused-ignore]
+
+
 class Transformed(torch.autograd.Function):
-    """For torch.func, which takes neither `Eager` nor a formula from torch.library."""
+    """For torch.func, which takes neither `_Eager` nor a formula from torch.library."""
 
     @staticmethod
     def forward(call: Call, *inputs: Tensor | None) -> Tensors:

@@ -13,7 +13,7 @@ from deltakern.torch._native_op import (
     new_dense,
     new_in_same_order,
 )
-from deltakern.torch._operation import Operation
+from deltakern.torch._operation import BackwardChoice, Operation
 
 _ALIGNMENT = 16  # Bytes. The tuned kernels read rows in vectors of this size.
 
@@ -50,9 +50,9 @@ class Backward(Operation):
         options: Options,
         incoming: Tensors,
         needed: Flags,
-        kernel: str | None,
-        backend: str | None,
+        choice: BackwardChoice,
     ) -> Results:
+        kernel, backend = choice
         new = [needed[source] or source in self._required for source in self._sources]
         made = self.call(inputs + incoming, options, new, self._nothing, kernel, None, backend)
         gradients: Results = [None] * len(inputs)
@@ -102,6 +102,10 @@ class Backward(Operation):
             return rows
         pool = torch.zeros_like(self.find("initial_state", inputs))
         return pool.index_put((slots.long().clamp(0, pool.shape[0] - 1),), rows, accumulate=True)
+
+
+def without(needed: Flags, *positions: int) -> Flags:
+    return [need and position not in positions for position, need in enumerate(needed)]
 
 
 def _new_rows(state: Tensor, tokens: Tensor, cu_seqlens: Tensor | None) -> Tensor:

@@ -2,9 +2,17 @@
 
 from torch import Tensor
 
-from deltakern.torch._backward import Backward
-from deltakern.torch._native_op import count_sequences, new_in_same_order, refuse_new_pool
-from deltakern.torch._operation import Operation
+from deltakern.torch._backward import Backward, without
+from deltakern.torch._native_op import (
+    Flags,
+    Options,
+    Results,
+    Tensors,
+    count_sequences,
+    new_in_same_order,
+    refuse_new_pool,
+)
+from deltakern.torch._operation import BackwardChoice, Operation
 
 
 def _new_output(x: Tensor | None, weight: Tensor | None) -> Tensor | None:
@@ -36,9 +44,23 @@ _OPERATION = Operation(
     advances={"initial_state": "final_state"},
     autocast="x residual",
 )
-_OPERATION.backward = Backward(
-    _OPERATION, "x weight bias residual initial_state", in_order="x residual"
-).gradients
+_BACKWARD = Backward(_OPERATION, "x weight bias residual initial_state", in_order="x residual")
+_RESIDUAL = _OPERATION.inputs.index("residual")
+_MASKS = ("seq_idx", "cu_seqlens", "read_slots", "write_slots")
+
+
+def _gradients(
+    inputs: Tensors, options: Options, incoming: Tensors, needed: Flags, choice: BackwardChoice
+) -> Results:
+    if not needed[_RESIDUAL] or any(_OPERATION.find(name, inputs) is not None for name in _MASKS):
+        return _BACKWARD.gradients(inputs, options, incoming, needed, choice)
+    # Every token counts, so the residual's gradient is that of y.
+    gradients = _BACKWARD.gradients(inputs, options, incoming, without(needed, _RESIDUAL), choice)
+    gradients[_RESIDUAL] = incoming[0]
+    return gradients
+
+
+_OPERATION.backward = _gradients
 
 
 def causal_conv1d(

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from deltakern.torch._backward import Backward
-from deltakern.torch._native_op import new_dense
-from deltakern.torch._operation import Operation
+from deltakern.torch._native_op import Flags, Options, Results, Tensors, new_dense
+from deltakern.torch._operation import BackwardChoice, Operation
 
 
 def _new_sum(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -21,7 +21,22 @@ _OPERATION = Operation(
     results={"out": (new_dense, "x"), "sum": (_new_sum, "x sum_dtype")},
     advances={"x": "out", "residual": "sum"},
 )
-_OPERATION.backward = Backward(_OPERATION, "x z weight bias residual", required="x z").gradients
+_BACKWARD = Backward(_OPERATION, "x z weight bias residual", required="x z")
+
+
+def _gradients(
+    inputs: Tensors, options: Options, incoming: Tensors, needed: Flags, choice: BackwardChoice
+) -> Results:
+    x, *_, residual = inputs
+    if x is None or residual is None or residual.dtype != x.dtype:
+        return _BACKWARD.gradients(inputs, options, incoming, needed, choice)
+    # The two terms of the sum share one gradient.
+    gradients = _BACKWARD.gradients(inputs, options, incoming, (True, *needed[1:-1], False), choice)
+    gradients[-1] = gradients[0] if needed[-1] else None
+    return gradients
+
+
+_OPERATION.backward = _gradients
 
 
 @overload

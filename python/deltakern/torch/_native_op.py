@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _increment_version
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from deltakern import _native
 from deltakern._errors import REFUSALS, respell
@@ -111,7 +111,7 @@ def new_in_same_order(like: Tensor | None) -> Tensor | None:
 
 def _with_huge_pages(out: Tensor) -> Tensor:
     """Asks for huge pages under a large new CPU tensor: page faults outcost a convolution."""
-    if out.is_cpu and not is_compiling() and type(out) is Tensor and out.nbytes >= 4 << 20:
+    if out.is_cpu and not is_dynamo_compiling() and type(out) is Tensor and out.nbytes >= 4 << 20:
         _native.advise_huge_pages(out.data_ptr(), out.nbytes)
     return out
 

@@ -11,19 +11,21 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from deltakern import _native
 from deltakern._kernels import explain
 from deltakern._native import INFERENCE
-from deltakern.torch._autograd import Choice, Eager, Transformed
+from deltakern.torch._autograd import Choice, Transformed, apply_eager
 from deltakern.torch._library import Library, copies
 from deltakern.torch._native_op import Flags, Maker, NativeOp, Options, Results, Tensors
 from deltakern.torch._refusals import attach_refusal, refuse_tangents
 
-# Takes the inputs, the options, each result's gradient or None, which inputs need one, the kernel
-# and the back end. Returns each input's gradient or None.
-BackwardPass = Callable[[Tensors, Options, Tensors, Flags, str | None, str | None], Results]
+# The kernel and the back end.
+BackwardChoice = tuple[str | None, str | None]
+# Takes the inputs, the options, each result's gradient or None, and which inputs need one. Returns
+# each input's gradient or None.
+BackwardPass = Callable[[Tensors, Options, Tensors, Flags, BackwardChoice], Results]
 
 _classify = _native.PlainTensors(Tensor, torch.nn.Parameter, torch.strided).classify
 
@@ -31,7 +33,7 @@ _classify = _native.PlainTensors(Tensor, torch.nn.Parameter, torch.strided).clas
 def _is_eager() -> bool:
     """Whether nothing records or transforms torch's ops, which would miss a direct call."""
     return not (
-        is_compiling()
+        is_dynamo_compiling()
         or _len_torch_dispatch_stack()
         or _is_tracing()
         or _are_functorch_transforms_active()
@@ -90,7 +92,7 @@ class Operation(NativeOp):
                 return self.run(inputs, options, new, given, kernel, backend)
             if kind:
                 call = (self, options, new, given, (kernel, backward_kernel, backend))
-                return list(Eager.apply(call, *inputs))
+                return list(apply_eager(call, *inputs))
         for name, tensor in zip(self.inputs + self.outputs, inputs + given, strict=True):
             if tensor is not None:
                 self._check(name, tensor)
@@ -161,7 +163,7 @@ class Operation(NativeOp):
             outputs = Transformed.apply((self, options, new, given, choice), *kept)
         elif _is_eager() and _classify(inputs, given, False):
             explain(self.run, inputs, options, new, given, choice[0], choice[2])  # Finds overlaps.
-            outputs = Eager.apply((self, options, new, copies(given), choice), *kept)
+            outputs = apply_eager((self, options, new, copies(given), choice), *kept)
         else:
             outputs = self.library.call_on_copies(tuple(kept), options, new, given, choice)
         return [

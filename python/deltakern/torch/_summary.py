@@ -5,9 +5,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from deltakern.torch._backward import without
 from deltakern.torch._delta_rule import BACKWARD, GATES, OPTIONS, new_state
 from deltakern.torch._native_op import Flags, Options, Results, Tensors, count_sequences
-from deltakern.torch._operation import Operation
+from deltakern.torch._operation import BackwardChoice, Operation
 
 
 def _new_transition(k: Tensor | None, v: Tensor | None, cu_seqlens: Tensor | None) -> Tensor | None:
@@ -30,12 +31,7 @@ _OPERATION = Operation(
 
 
 def _gradients(
-    inputs: Tensors,
-    options: Options,
-    incoming: Tensors,
-    needed: Flags,
-    kernel: str | None,
-    backend: str | None,
+    inputs: Tensors, options: Options, incoming: Tensors, needed: Flags, choice: BackwardChoice
 ) -> Results:
     """Both results are final states of the delta rule, whose queries play no part."""
     k, v, g, beta, erase, write, *others = inputs
@@ -49,7 +45,7 @@ def _gradients(
         rule_inputs = (k, k, values, g, beta, erase, write, *others, None, None, None, start)
         wanted = (False, *needed, False, False, False, False)
         return BACKWARD.gradients(
-            rule_inputs, (None, *options, 0), (None, gradient), wanted, kernel, backend
+            rule_inputs, (None, *options, 0), (None, gradient), wanted, choice
         )[1 : 1 + len(inputs)]
 
     gradients: Results = [None] * len(inputs)
@@ -62,9 +58,7 @@ def _gradients(
         identity = torch.eye(key_dim, dtype=for_transition.dtype, device=k.device)
         start = identity.expand_as(for_transition).contiguous()
         write = None if write is None else write.new_zeros(v.shape[:3])
-        needed = [
-            n and i not in ("v", "write") for n, i in zip(needed, _OPERATION.inputs, strict=True)
-        ]
+        needed = without(needed, *map(_OPERATION.inputs.index, ("v", "write")))
         for index, term in enumerate(through_rule(zeros, write, start, for_transition, needed)):
             if term is not None:
                 known = gradients[index]
