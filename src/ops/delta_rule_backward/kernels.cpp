@@ -1,6 +1,7 @@
 #include "ops/delta_rule_backward/kernels.h"
 
 #include "core/op.h"
+#include "ops/delta_rule_backward/cpu/rows.h"
 
 namespace dk::delta_rule::backward {
 namespace {
@@ -8,6 +9,7 @@ namespace {
 // Best first. Each device's rows end with one that takes every call.
 // clang-format off
 constexpr Row* kTable[] = {
+    DK_CPU_ROWS(kCpuGeneral),  // One for each instruction set, then this.
     &row<kReference>,
 };
 // clang-format on

@@ -52,9 +52,9 @@ class FlushDenormals {
 
 }  // namespace
 
-size_t workspace_for(size_t scratch_bytes) {
-  return scratch_bytes <= kMostStackBytes ? 0
-                                          : kWorkspaceAreas * round_up(scratch_bytes, kAlignment);
+size_t workspace_for(size_t scratch_bytes, int64_t count) {
+  if (scratch_bytes <= kMostStackBytes) return 0;
+  return std::min(count, kWorkspaceAreas) * round_up(scratch_bytes, kAlignment);
 }
 
 void run_tasks(const Context& context, int64_t count, size_t scratch_bytes,

@@ -12,9 +12,9 @@ namespace dk::cpu {
 // Larger scratch comes from the workspace.
 inline constexpr size_t kMostStackBytes = size_t{256} * 1024;
 
-// The workspace for tasks that need at most `scratch_bytes`. It does not depend on the thread
-// count, which may change between a plan and its call.
-size_t workspace_for(size_t scratch_bytes);
+// The workspace for up to `count` tasks that need at most `scratch_bytes`. It does not depend on
+// the thread count, which may change between a plan and its call.
+size_t workspace_for(size_t scratch_bytes, int64_t count = INT64_MAX);
 
 // Calls `task(data, i, scratch)` for each i in [0, count). Scratch is aligned to a cache line and
 // has any contents.

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "ops/delta_rule/cpu/key_row.h"
 #include "ops/delta_rule/cpu/rows.h"
 #include "ops/delta_rule/cpu/slice.h"
 #include "ops/delta_rule/gates.h"
@@ -27,19 +28,6 @@ size_t scratch_bytes(const Problem& p) {
   cpu::Arena<double> arena;
   const Scratch unused(p, arena);
   return arena.bytes();
-}
-
-void load_key_row(const Problem& p, const View<4>& view, const TokenGates<double>& at,
-                  double* row) {
-  const int64_t head = p.key_head(at.head);
-  double squares = 0;
-  for (int64_t i = 0; i < p.key_dim; ++i) {
-    row[i] = view.load<double>(view.offset(at.batch, at.token, head, i));
-    squares += row[i] * row[i];
-  }
-  if (!p.normalize_qk) return;
-  const double factor = 1 / std::sqrt(squares + p.norm_eps);
-  for (int64_t i = 0; i < p.key_dim; ++i) row[i] *= factor;
 }
 
 void advance(const Problem& p, const Slice& slice, int64_t token, const Scratch& scratch) {

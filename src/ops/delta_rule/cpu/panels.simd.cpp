@@ -2,6 +2,7 @@
 // panel stays in the first-level cache through both passes of a chunk.
 #include "ops/delta_rule/cpu/chunk.h"
 #include "platform/cpu/simd_math.h"
+#include "platform/cpu/upcoming.h"
 
 namespace dk::delta_rule::DK_ISA {
 namespace {
@@ -11,51 +12,20 @@ constexpr int kReadTokens = kLanes == 16 ? 4 : 3;
 constexpr int kUpdateRows = kLanes == 16 ? 8 : 4;
 static_assert(kLanes % kUpdateRows == 0, "The depth is padded to whole vectors only.");
 
-// The cache lines of the next chunk. A head's rows lie pages apart, where no hardware prefetcher
-// follows them. They are fetched a few at a time from the update pass: a burst would stall.
-class Upcoming {
- public:
-  // Lists `count` tokens from `first`, to be fetched in `steps` steps.
-  void list(const Problem& p, const Slice& slice, int64_t first, int64_t count, int64_t steps) {
-    int64_t size = 0;
-    const auto add = [&](const View<4>& view, int64_t head, int64_t channel, int64_t channels) {
-      if (!view) return;
-      const int64_t element = size_of(view.dtype);
-      const int64_t last = view.stride[3] == 1 ? (channels - 1) * element : 0;
-      for (int64_t token = first; token < first + count; ++token) {
-        const int64_t offset = view.offset(slice.sequence.batch, token, head, channel);
-        const void* row = address_at(view.data, offset * element);
-        const auto skew = static_cast<int64_t>(reinterpret_cast<uintptr_t>(row) % kCacheLine);
-        for (int64_t at = -skew; at <= last && size < kCapacity; at += kCacheLine) {
-          lines_[size++] = address_at(row, at);
-        }
-      }
-    };
-    const int64_t key_head = p.key_head(slice.head);
-    add(p.o, slice.head, slice.first_column, slice.columns);
-    add(p.q, key_head, 0, p.key_dim);
-    add(p.k, key_head, 0, p.key_dim);
-    add(p.v, slice.head, slice.first_column, slice.columns);
-    add(p.g, slice.head, 0, p.key_dim);
-    add(p.beta, slice.head, slice.first_column, slice.columns);
-    add(p.erase, slice.head, 0, p.key_dim);
-    add(p.write, slice.head, slice.first_column, slice.columns);
-    left_ = size;
-    per_step_ = ceil_div(size, steps);
-  }
-
-  DK_INLINE void step() {
-    const int64_t rest = greater(left_ - per_step_, int64_t{0});
-    for (int64_t i = left_; i > rest; --i) prefetch(lines_[i - 1], 0);
-    left_ = rest;
-  }
-
- private:
-  static constexpr int64_t kCapacity = 1024;
-  const void* lines_[kCapacity];
-  int64_t left_ = 0;
-  int64_t per_step_ = 0;
-};
+void list_tensors(const Source& next, Upcoming& upcoming) {
+  const Problem& p = next.p;
+  const int64_t head = next.slice.head;
+  upcoming.clear();
+  if (next.count == 0) return;
+  upcoming.add(next.value_rows(p.o));
+  upcoming.add(next.key_rows(p.q, p.key_head(head)));
+  upcoming.add(next.key_rows(p.k, p.key_head(head)));
+  upcoming.add(next.value_rows(p.v));
+  upcoming.add(next.key_rows(p.g, head));
+  upcoming.add(next.value_rows(p.beta));
+  upcoming.add(next.key_rows(p.erase, head));
+  upcoming.add(next.value_rows(p.write));
+}
 
 // The read pass for the tokens from `first`, at most kTokens of them.
 template <int kTokens>
@@ -164,8 +134,8 @@ void run_in_panels(const Problem& p, const Slice& slice, int64_t chunk_tokens, C
     if (p.value_decay) decay_columns(p, slice, first, chunk, panels);
     chunk.prepare(p, slice, first, lesser(chunk_tokens, sequence.length - first));
     const int64_t next = first + chunk.tokens;
-    upcoming.list(p, slice, sequence.begin + next, lesser(chunk_tokens, sequence.length - next),
-                  chunk.width / kPanel * chunk.depth / kUpdateRows);
+    list_tensors({p, slice, next, lesser(chunk_tokens, sequence.length - next)}, upcoming);
+    upcoming.spread_over(chunk.width / kPanel * chunk.depth / kUpdateRows);
     for (int64_t column = 0; column < chunk.width; column += kPanel) {
       advance_panel(chunk, panels + column * chunk.depth, column, upcoming);
     }

@@ -26,6 +26,31 @@ struct Slice {
   }
 };
 
+// `count` tokens of a slice, from the sequence's token `first`, in the call's tensors.
+struct Source {
+  const Problem& p;
+  const Slice& slice;
+  int64_t first;
+  int64_t count;
+
+  DK_INLINE cpu::Tile key_rows(const View<4>& view, int64_t head) const {
+    const Sequence& sequence = slice.sequence;
+    return cpu::tile_at(view, view.offset(sequence.batch, sequence.begin + first, head),
+                        {count, view.stride[1]}, {p.key_dim, view.stride[3]});
+  }
+
+  DK_INLINE cpu::Tile value_rows(const View<4>& view) const {
+    return slice.value_rows(view, first, count);
+  }
+
+  // A gate given per head, as one row.
+  DK_INLINE cpu::Tile token_row(const View<4>& view) const {
+    cpu::Tile tile = key_rows(view, slice.head);
+    tile.columns = {};
+    return tile.transposed();
+  }
+};
+
 // Numbers the slices of a call, in the order of a state pool.
 struct Slices {
   const Problem& p;
