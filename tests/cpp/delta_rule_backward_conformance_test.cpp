@@ -3,6 +3,7 @@
 #include <cmath>
 #include <functional>
 
+#include "deltakern/runtime.h"
 #include "support/batches.h"
 #include "support/delta_rule_backward_case.h"
 #include "support/fixture.h"
@@ -285,6 +286,32 @@ TEST_P(DeltaRuleBackwardConformance, LongSequenceWithFewHeads) {
   Case exact{kGdn, DK_FLOAT32, 24, 24, {.tokens = tokens}, 1, 1};
   exact.decay = 1e-3;
   check_case(with_raw_inputs(exact));
+}
+
+// One thread takes a key head's value heads in turns, and many take them side by side.
+TEST_P(DeltaRuleBackwardConformance, ThreadCountDoesNotChangeBits) {
+  if (on_cuda()) GTEST_SKIP() << "only host kernels use threads";
+  // The first sequence has two segments of checkpoints in the vector rows.
+  Case spec = with_raw_inputs({kKda, DK_FLOAT32, 9, 5, Batch::packed({530, 0, 20}), 2, 6});
+  spec.decay = 1e-3;
+  for (const dk_head_order order : {DK_HEADS_GROUPED, DK_HEADS_TILED}) {
+    spec.head_order = order;
+    const DeltaRuleBackwardCall call(spec);
+    dk_set_num_threads(1);
+    const std::optional<Outcome> alone = run(call);
+    dk_set_num_threads(5);
+    const std::optional<Outcome> shared = run(call);
+    dk_set_num_threads(0);
+    if (!alone || !shared) return;
+    expect_matches(call, *alone, shared_reference(call));
+    expect_same_bits(call, "on five threads", *shared, *alone);
+  }
+}
+
+// Normalising leaves little more than the sign, so its gradient is a difference of equal terms.
+TEST_P(DeltaRuleBackwardConformance, NormalizedKeysOfOneChannel) {
+  if (on_cuda()) GTEST_SKIP() << "GPU kernels are right only to the rounding of those terms";
+  check_case(with_raw_inputs({kGdn, DK_FLOAT32, 1, 33, {.tokens = 18}}));
 }
 
 // With tiles that the head sizes do not fill, and with heads that share their keys.

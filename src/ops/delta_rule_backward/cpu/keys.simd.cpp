@@ -142,15 +142,18 @@ void add_key_gradients(const Chunk& chunk, int64_t tokens, const StepGradients<f
   const int64_t depth = chunk.depth;
   const bool normalizes = chunk.f.normalize_qk;
   const bool first = gradients.first;
+  // With one channel, the gradient and its part along y differ by eps / (x^2 + eps) alone.
+  const bool lone = normalizes && chunk.f.key_dim == 1;
   float along[2 * kChunk] = {};
-  for (int64_t i = 0; normalizes && i < 2 * tokens; i += 2) {
+  for (int64_t i = 0; normalizes && !lone && i < 2 * tokens; i += 2) {
     const Sums sums = dot_pair(chunk.normalized.from(i), chunk.grad_readers.from(i), depth);
     along[i] = sums.first;
     along[i + 1] = sums.second;
   }
   for (int64_t i = 0; i < 2 * tokens; ++i) {
     const Floats against = broadcast(-along[i]);
-    const float factor = normalizes ? chunk.inverse_norms[i] : 1;
+    float factor = normalizes ? chunk.inverse_norms[i] : 1;
+    if (lone) factor *= static_cast<float>(chunk.f.norm_eps * factor * factor);
     const float* y = chunk.normalized[i];
     const float* gradient = chunk.grad_readers[i];
     float* sums = gradients.keys + i * depth;

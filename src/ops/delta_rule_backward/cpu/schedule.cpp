@@ -191,7 +191,8 @@ struct Task {
     double* parameters = layout.parameters > 0 ? workspace.parameters + share : nullptr;
     for (int64_t c = count - 1; c >= 0; --c) {
       const Step<Real> chunk = step(head, first + c, state(c), c, c > 0 ? slot(c - 1) : nullptr);
-      Real* rows = keys + c * method.chunk_tokens * layout.key_row;
+      // A lone head's rows are stored at once, so they can stay in the cache.
+      Real* rows = layout.group == 1 ? keys : keys + c * method.chunk_tokens * layout.key_row;
       method.undo(chunk, {grad_state(i), rows, i == 0, stores_keys, parameters});
       if (stores_keys) store_keys(layout, chunk.tokens, rows);
     }
