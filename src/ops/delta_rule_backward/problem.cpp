@@ -1,5 +1,7 @@
 #include "ops/delta_rule_backward/problem.h"
 
+#include <array>
+
 #include "core/arguments.h"
 #include "core/error.h"
 #include "core/sequence_checks.h"
@@ -21,6 +23,10 @@ void read_forward(dk_delta_rule_args args, Arguments& arguments, delta_rule::Pro
   read_inputs(args, "q", arguments, p);
   read_state(p.initial_state, {"initial_state", args.initial_state}, args.state_layout, arguments,
              p);
+  // Kernels size their workspaces by parts of this product.
+  check_element_count(
+      "the states of all tokens",
+      std::array{p.sequences.batch, p.sequences.tokens, p.value_heads, p.key_dim, p.value_dim});
   attach_states(p.sequences, arguments, args.initial_state, nullptr);
   p.device = arguments.device();
 }
