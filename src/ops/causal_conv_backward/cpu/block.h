@@ -22,7 +22,7 @@ class Block : public causal_conv::DK_ISA::Stager {
   [[nodiscard]] Token token(int64_t t) const;
   [[nodiscard]] bool has_output(int64_t t) const;
   void zero_row(int64_t t) const;
-  void prefetch_row(const View<3>& view, int64_t first, int64_t row) const;
+  [[nodiscard]] const void* piece(const View<3>& view, int64_t first, int64_t index) const;
 
   void stage_outputs(int64_t end);
   void through_activation(int64_t end) const;

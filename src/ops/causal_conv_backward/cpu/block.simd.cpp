@@ -33,16 +33,18 @@ void Block::zero_row(int64_t t) const {
   memset(grad_row(t), 0, round_up(channels_, kLanes) * sizeof(float));
 }
 
-// One run of memory of the strip that starts at token `first`: a token, or else a channel.
-void Block::prefetch_row(const View<3>& view, int64_t first, int64_t row) const {
-  if (!view) return;
-  const bool by_token = view.stride[2] == 1;
-  if (!by_token && (view.stride[1] != 1 || row >= channels_)) return;
-  const int64_t element = size_of(view.dtype);
-  const int64_t start = view.offset(sequence_.batch, sequence_.begin + first + (by_token ? row : 0),
-                                    first_channel_ + (by_token ? 0 : row));
-  const int64_t bytes = (by_token ? channels_ : tiling_.strip) * element;
-  for (int64_t i = 0; i < bytes; i += kCacheLine) prefetch(view.data, start * element + i);
+// The strip that starts at token `first` is, in memory, as many pieces as it has tokens.
+// Strips are a power of two long.
+const void* Block::piece(const View<3>& view, int64_t first, int64_t index) const {
+  int64_t token = index;
+  int64_t channel = 0;
+  if (view.stride[2] != 1) {
+    token = index * tiling_.channels & (tiling_.strip - 1);
+    channel = index * tiling_.channels >> __builtin_ctzll(tiling_.strip);
+  }
+  const int64_t offset =
+      view.offset(sequence_.batch, sequence_.begin + first + token, first_channel_ + channel);
+  return address_at(view.data, offset * size_of(view.dtype));
 }
 
 // Stages all that the outputs up to `end` need, and writes grad_residual.
@@ -61,13 +63,13 @@ void Block::stage_outputs(int64_t end) {
 }
 
 void Block::through_activation(int64_t end) const {
+  if (p_.activation == DK_ACTIVATION_IDENTITY) return;
   for (int64_t t = greater(strip_.begin, int64_t{0}); t < end; ++t) {
-    if (t < strip_.end) {
-      prefetch_row(p_.x, strip_.end + halo_, t - strip_.begin);
-      prefetch_row(gradients_.grad_y, strip_.end + halo_, t - strip_.begin);
-    }
-    if (p_.activation == DK_ACTIVATION_IDENTITY || !has_output(t)) continue;
-    apply_to_row(ThroughActivation{p_.activation}, token(t));
+    if (!has_output(t)) continue;
+    const int64_t index = lesser(t - strip_.begin, tiling_.strip - 1);
+    apply_to_row(ThroughActivation{p_.activation}, token(t),
+                 {piece(p_.x, strip_.end + halo_, index),
+                  piece(gradients_.grad_y, strip_.end + halo_, index), size_of(p_.x.dtype)});
   }
 }
 
@@ -76,7 +78,6 @@ void Block::through_filter() const {
   const int64_t sums = (1 + p_.width) * tiling_.channels;
   if (totals_ != nullptr) memset(sums_, 0, sums * sizeof(float));
   for (int64_t t = strip_.begin; t < strip_.end; ++t) {
-    if (t >= 0) prefetch_row(gradients_.grad_x, strip_.begin, t - strip_.begin);
     if (!has_output(t)) {
       zero_row(t);
       continue;
@@ -84,7 +85,8 @@ void Block::through_filter() const {
     const ThroughFilter step = {.nearest = greater(-t, int64_t{0}),
                                 .farthest = lesser(halo_, sequence_.length - 1 - t),
                                 .sums = totals_ != nullptr ? sums_ : nullptr};
-    apply_to_row(step, token(t));
+    const void* stored = piece(gradients_.grad_x, strip_.begin, t - strip_.begin);
+    apply_to_row(step, token(t), {stored, stored, size_of(p_.x.dtype)});
   }
   if (totals_ != nullptr) add_row(totals_, sums_, sums);
 }

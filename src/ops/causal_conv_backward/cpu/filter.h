@@ -94,13 +94,24 @@ struct ThroughFilter {
   }
 };
 
+// Memory that is prefetched in step with a row, an element for each channel.
+struct Upcoming {
+  const void* first;
+  const void* second;
+  int64_t element_bytes;
+};
+
 // Several vectors share each turn of the loop over taps, so no width needs code of its own. The
 // arguments are copies, so that stores cannot alias them.
 template <class Step>
-DK_INLINE void apply_to_row(const Step step, const Token token) {
+DK_INLINE void apply_to_row(const Step step, const Token token, const Upcoming upcoming) {
   constexpr int kVectors = 8;
   int64_t i = 0;
   for (; i + kVectors * kLanes <= token.size; i += kVectors * kLanes) {
+    DK_UNROLL for (int64_t j = 0; j < kVectors * kLanes; j += kCacheLine / 4) {
+      prefetch(upcoming.first, (i + j) * upcoming.element_bytes);
+      prefetch(upcoming.second, (i + j) * upcoming.element_bytes);
+    }
     step.template apply<kVectors>(token, i);
   }
   for (; i < token.size; i += kLanes) step.template apply<1>(token, i);

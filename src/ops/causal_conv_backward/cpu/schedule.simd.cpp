@@ -11,7 +11,7 @@ namespace {
 namespace shared = causal_conv::DK_ISA;
 
 constexpr int64_t kWantedTasks = 128;
-constexpr int64_t kLeastSpanStrips = 4;
+constexpr int64_t kLeastSpan = 128;
 
 Tiling choose_tiling(const Problem& p) {
   const causal_conv::Problem& f = p.forward;
@@ -19,7 +19,7 @@ Tiling choose_tiling(const Problem& p) {
                           shared::is_channel_first(f, p.grad_y) ||
                           shared::is_channel_first(f, p.grad_x);
   // Rows are long, for memory's sake, unless they must also be read as columns.
-  Tiling tiling = transposes ? Tiling{false, 128, 128} : Tiling{false, 256, 64};
+  Tiling tiling = transposes ? Tiling{false, 64, 256} : Tiling{false, 512, 16};
   tiling.channels = lesser(tiling.channels, round_up(f.channels, kLanes));
   return tiling;
 }
@@ -30,7 +30,7 @@ class Schedule {
       : p_(p), tiling_(choose_tiling(p)), blocks_(ceil_div(p.forward.channels, tiling_.channels)) {
     const int64_t tokens = p.forward.sequences.batch * p.forward.sequences.tokens;
     const int64_t even_share = ceil_div(tokens, ceil_div(kWantedTasks, blocks_));
-    span_ = round_up(greater(even_share, kLeastSpanStrips * tiling_.strip), tiling_.strip);
+    span_ = round_up(greater(even_share, kLeastSpan), tiling_.strip);
     spans_ = greater(ceil_div(tokens, span_), int64_t{1});
     sums_ = p.sums_over_tokens() ? (1 + p.forward.width) * tiling_.channels : 0;
     cpu::Arena<float> arena;
