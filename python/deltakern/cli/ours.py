@@ -83,7 +83,7 @@ def _bind_forward(case: Case, inputs: Tensors, kernel: str | None) -> Call:
     arguments: dict[str, Any] = {**inputs, "kernel": kernel}
     if case.trains:
         arguments["backward_kernel"] = kernel
-        if kernel not in (row.name for row in deltakern.kernels(case.op)):
+        if kernel not in [row.name for row in deltakern.kernels(case.op)]:
             arguments["kernel"] = None
     if isinstance(case, NormCase):
         return Call(partial(gated_rms_norm, **arguments, eps=case.eps), output_alone)

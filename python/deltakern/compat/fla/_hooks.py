@@ -79,7 +79,7 @@ def causal_conv1d_bwd(
     initial_state: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor | None, ...]:
-    def forward(x: Tensor, *leaves: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def forward(x: Tensor, *leaves: Any) -> tuple[Tensor, Tensor | None]:
         named = dict(zip(("weight", "bias", "residual", "initial_state"), leaves, strict=True))
         return causal_conv1d_fwd(x, **named, output_final_state=dht is not None, **kwargs)
 

@@ -3,12 +3,12 @@
 import torch
 
 from deltakern.cli.bench.peers.onnx_node import bind_node
-from deltakern.cli.cases import Case, ConvCase
+from deltakern.cli.cases import ConvCase, DeltaRuleCase
 from deltakern.cli.contender import Call, DeclinedError
 from deltakern.cli.inputs import Tensors
 
 
-def bind(case: Case, inputs: Tensors) -> Call:
+def bind(case: DeltaRuleCase | ConvCase, inputs: Tensors) -> Call:
     """The recurrent state is advanced in place."""
     if isinstance(case, ConvCase):
         return _bind_conv(case, inputs)
