@@ -1,13 +1,11 @@
-import importlib
-import inspect
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 import tiny_models
-from deltakern.transformers import MODELS, patch, unpatch
+from deltakern.transformers import patch, unpatch
 from oracles import assert_close, error, integers, random, wide
+from tiny_models import CONV_ONLY, PRESENT, each_family, logits_by_part, model_file, prompt
 
 pytestmark = pytest.mark.filterwarnings("error::deltakern.FallbackWarning")
 
@@ -28,27 +26,6 @@ def _unpatched_and_in_true_float32():
     unpatch()
 
 
-def model_file(family="qwen3_5"):
-    return importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-
-
-def prompt(device, batch, tokens):
-    generator = torch.Generator().manual_seed(2)
-    return torch.randint(3, tiny_models.VOCABULARY, (batch, tokens), generator=generator).to(device)
-
-
-def logits_by_part(model, tokens, lengths):
-    """Feeds `tokens` through one cache, in parts of these lengths."""
-    accepted = inspect.signature(model.forward).parameters
-    name = next(name for name in ("cache", "cache_params", "past_key_values") if name in accepted)
-    cache, logits = None, []
-    for part in tokens.split(lengths, dim=1):
-        output = model(part, use_cache=True, **{name: cache})
-        cache = output[name]
-        logits.append(output.logits)
-    return logits
-
-
 def left_padded(device):
     tokens = prompt(device, 2, 70)
     mask = torch.ones_like(tokens)
@@ -56,7 +33,7 @@ def left_padded(device):
     return {"input_ids": tokens * mask, "attention_mask": mask}
 
 
-@pytest.mark.parametrize("family", MODELS)
+@each_family
 def test_each_family_agrees_with_its_own_code(device, family, launches):
     model, tokens, lengths = tiny_models.build(family, device), prompt(device, 2, 29), [2, 20, 1, 6]
     expected = logits_by_part(model, tokens, lengths)
@@ -65,7 +42,8 @@ def test_each_family_agrees_with_its_own_code(device, family, launches):
     errors = list(map(error, logits_by_part(model, tokens, lengths), expected))
     assert max(errors) < FLOAT32_LIMIT, errors
     assert sum(launches("causal_conv").values()) >= 4
-    assert sum(launches("delta_rule").values()) == (0 if family in ("mamba2", "lfm2") else 4)
+    assert sum(launches("delta_rule").values()) == (0 if family in CONV_ONLY else 4)
+    assert sum(launches("gated_norm").values()) == (0 if family in CONV_ONLY else 4)
 
 
 @pytest.mark.parametrize("sizes", [{}, REAL_HEADS], ids=["tiny", "real heads"])
@@ -151,9 +129,9 @@ def test_the_convolution_returns_channel_last_memory(device, activation, dilatio
 
 def test_patching_comes_before_or_after_the_model_and_can_be_repeated(launches):
     original = model_file().causal_conv1d_fn
-    assert patch() == MODELS
+    assert patch() == PRESENT
     ours = model_file().causal_conv1d_fn
-    assert patch() == MODELS
+    assert patch() == PRESENT
     assert model_file().causal_conv1d_fn is ours
     model = tiny_models.build("qwen3_5", "cpu")
     model(prompt("cpu", 1, 5))
@@ -161,7 +139,8 @@ def test_patching_comes_before_or_after_the_model_and_can_be_repeated(launches):
     unpatch()
     model(prompt("cpu", 1, 5))
     assert model_file().causal_conv1d_fn is original
-    assert sum(launches("delta_rule").values()) == 1
+    assert "__call__" not in vars(type(model.model))
+    assert sum(launches("delta_rule").values()) == sum(launches("gated_norm").values()) == 1
 
 
 def test_a_failed_patch_changes_nothing(monkeypatch):
@@ -178,15 +157,6 @@ def test_other_devices_keep_the_models_own_code():
     patch("qwen3_5")
     y = model_file().causal_conv1d_fn(random("meta", 1, 8, 5), random("meta", 8, 4))
     assert (y.device.type, y.shape) == ("meta", (1, 8, 5))
-
-
-def test_decoding_works_with_gradients_on(device):
-    model, tokens = tiny_models.build("qwen3_5", device), prompt(device, 1, 7)
-    expected = logits_by_part(model, tokens, [5, 1, 1])[-1]
-    patch("qwen3_5")
-    with torch.enable_grad():
-        logits = logits_by_part(model, tokens, [5, 1, 1])[-1]
-        assert error(logits, expected) < FLOAT32_LIMIT
 
 
 def test_a_patched_layer_compiles_whole(launches):

@@ -1,16 +1,15 @@
 """Runs the linear-attention layers of transformers' models on deltakern.
 
 Each model's file binds its kernels as module globals and looks them up at every call, so
-replacing them reaches models that are built already.
+replacing them, and the methods of its classes, reaches models that are built already.
 """
 
 import importlib
 import importlib.util
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from deltakern.transformers import _replacements
+from deltakern.transformers import _packing, _replacements
 
 __all__ = ["MODELS", "patch", "unpatch"]
 
@@ -28,20 +27,35 @@ _KDA: dict[str, Function] = _CONV | {
     "chunk_kimi_delta_attention": _replacements.chunked_rule,
     "recurrent_kimi_delta_attention": _replacements.rule,
 }
-_GLOBALS = {
-    "qwen3_5": _GDN,
-    "qwen3_5_moe": _GDN,
-    "qwen3_next": _GDN,
-    "olmo_hybrid": _GDN,
-    "qwen4_exp": _GDN,
-    "kimi_linear": _KDA,
-    "mamba2": _CONV,
-    "lfm2": _CONV,
+
+
+class _Family(NamedTuple):
+    kernels: dict[str, Function]
+    text_model: str  # The class that runs the layers.
+    norm: str | None = None  # Mamba-2 gates before it normalises, which is another op.
+
+
+_FAMILIES = {
+    "qwen3_5": _Family(_GDN, "Qwen3_5TextModel", "Qwen3_5RMSNormGated"),
+    "qwen3_5_moe": _Family(_GDN, "Qwen3_5MoeTextModel", "Qwen3_5MoeRMSNormGated"),
+    "qwen3_next": _Family(_GDN, "Qwen3NextModel", "Qwen3NextRMSNormGated"),
+    "olmo_hybrid": _Family(_GDN, "OlmoHybridModel", "OlmoHybridRMSNormGated"),
+    "qwen4": _Family(_GDN, "Qwen4TextModel", "Qwen4TextRMSNormGated"),
+    "qwen4_moe": _Family(_GDN, "Qwen4MoeTextModel", "Qwen4MoeTextRMSNormGated"),
+    "qwen4_exp": _Family(_GDN, "Qwen4ExpTextModel", "Qwen4ExpTextRMSNormGated"),
+    "kimi_linear": _Family(_KDA, "KimiLinearModel", "KimiLinearRMSNormGated"),
+    "mamba2": _Family(_CONV, "Mamba2Model"),
+    "lfm2": _Family(_CONV, "Lfm2Model"),
+    "lfm3": _Family(_CONV, "Lfm3Model"),
 }
 
-MODELS = tuple(_GLOBALS)
+MODELS = tuple(_FAMILIES)
 
-_originals: dict[str, dict[str, Function]] = {}
+# A module or class, and the name of a function in it.
+_Place = tuple[Any, str]
+
+# None where a class had only inherited the method.
+_originals: dict[str, dict[_Place, Function | None]] = {}
 
 
 def _chosen(models: tuple[str, ...]) -> tuple[str, ...]:
@@ -51,8 +65,16 @@ def _chosen(models: tuple[str, ...]) -> tuple[str, ...]:
     return models or MODELS
 
 
-def _load(model: str) -> ModuleType:
-    return importlib.import_module(f"transformers.models.{model}.modeling_{model}")
+def _exists(model: str) -> bool:
+    return importlib.util.find_spec(f"transformers.models.{model}") is not None
+
+
+def _lacking(model: str, what: str) -> RuntimeError:
+    version = importlib.import_module("transformers").__version__
+    return RuntimeError(
+        f"cannot patch {model}: transformers {version} has no {what}. "
+        "deltakern is tested with 5.17 and 5.27."
+    )
 
 
 def _on_our_devices(ours: Function, theirs: Function) -> Function:
@@ -62,34 +84,48 @@ def _on_our_devices(ours: Function, theirs: Function) -> Function:
     return replacement
 
 
+def _replacements_for(model: str) -> dict[_Place, Function]:
+    if not _exists(model):
+        raise _lacking(model, "such model")
+    module = importlib.import_module(f"transformers.models.{model}.modeling_{model}")
+
+    def find(name: str) -> Any:
+        if not hasattr(module, name):
+            raise _lacking(model, f"{name} in {module.__name__}")
+        return getattr(module, name)
+
+    kernels, text_model, norm = _FAMILIES[model]
+    found: dict[_Place, Function] = {
+        (module, name): _on_our_devices(ours, find(name)) for name, ours in kernels.items()
+    }
+    found[find(text_model), "__call__"] = _packing.sharing_boundaries(find(text_model))
+    if norm is not None:
+        found[find(norm), "forward"] = _replacements.gated_norm(find(norm).forward)
+    return found
+
+
 def patch(*models: str) -> tuple[str, ...]:
     """Replaces the kernels of these `MODELS`, or of all that transformers has.
 
     Returns the names of the models that are patched now. Patching twice changes nothing.
     """
-    modules = {
-        model: _load(model)
+    pending = {
+        model: _replacements_for(model)
         for model in _chosen(models)
-        if models or importlib.util.find_spec(f"transformers.models.{model}") is not None
+        if model not in _originals and (models or _exists(model))
     }
-    for model, module in modules.items():
-        for name in _GLOBALS[model]:
-            if not hasattr(module, name):
-                version = importlib.import_module("transformers").__version__
-                raise RuntimeError(
-                    f"cannot patch {model}: transformers {version} has no {name} in "
-                    f"{module.__name__}. deltakern is tested with 5.17 and 5.27."
-                )
-    for model, module in modules.items():
-        if model not in _originals:
-            _originals[model] = {name: getattr(module, name) for name in _GLOBALS[model]}
-            for name, ours in _GLOBALS[model].items():
-                setattr(module, name, _on_our_devices(ours, _originals[model][name]))
+    for model, replacements in pending.items():
+        _originals[model] = {(owner, name): vars(owner).get(name) for owner, name in replacements}
+        for (owner, name), ours in replacements.items():
+            setattr(owner, name, ours)
     return tuple(model for model in MODELS if model in _originals)
 
 
 def unpatch(*models: str) -> None:
     """Gives these `MODELS`, or all, their own kernels back."""
     for model in _chosen(models):
-        for name, original in _originals.pop(model, {}).items():
-            setattr(_load(model), name, original)
+        for (owner, name), original in _originals.pop(model, {}).items():
+            if original is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)

@@ -5,30 +5,18 @@ packed sequences from among them.
 """
 
 import importlib
+from collections.abc import Callable
+from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from deltakern.compat._adapt import dense_rows
-from deltakern.torch import causal_conv1d, delta_rule
+from deltakern.torch import causal_conv1d, delta_rule, gated_rms_norm
+from deltakern.transformers import _packing
 
 _FUSED_ACTIVATIONS = (None, "silu", "swish", "relu")
-
-
-def _packing(kwargs: dict[str, Any], device: torch.device) -> Tensor | None:
-    """The boundaries, if they part anything. Kimi and the convolutions get flash attention's."""
-    boundaries: Tensor | None = kwargs.get("cu_seqlens")
-    if boundaries is None:
-        boundaries = kwargs.get("cu_seq_lens_q")
-    return None if boundaries is None or boundaries.numel() <= 2 else boundaries.to(device)
-
-
-def _boundaries_of(seq_idx: Tensor) -> Tensor:
-    """`cu_seqlens` for the rows of `seq_idx` laid end to end. It waits for the device."""
-    starts = torch.ones_like(seq_idx, dtype=torch.bool)
-    starts[:, 1:] = seq_idx[:, 1:] != seq_idx[:, :-1]
-    return torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten()
 
 
 def rule(
@@ -43,11 +31,14 @@ def rule(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     rows = query.shape[0]
-    boundaries = _packing(kwargs, query.device)
-    if boundaries is None and kwargs.get("seq_idx") is not None and query.shape[1] > 1:
-        boundaries = _boundaries_of(kwargs["seq_idx"].to(query.device))
-        if boundaries.numel() == rows + 1:
-            boundaries = None
+    boundaries, seq_idx = _packing.given_boundaries(kwargs, query), kwargs.get("seq_idx")
+    if boundaries is None and seq_idx is not None and query.shape[1] > 1:
+        if _packing.can_read(seq_idx):
+            boundaries = _packing.boundaries_of(seq_idx.to(query.device))
+            boundaries = None if len(boundaries) == rows + 1 else boundaries
+        else:  # The sequences cannot be counted, but a log decay of -inf also clears the state.
+            restarts = _packing.restarts_of(seq_idx.to(g.device))[:, : g.shape[1], None]
+            g = g.masked_fill(restarts if g.ndim == 3 else restarts[..., None], -inf)
     if boundaries is not None:
         if initial_state is not None:
             raise ValueError(
@@ -55,6 +46,8 @@ def rule(
                 "convolution's history for only one sequence in each row"
             )
         query, key, value, g, beta = (x.flatten(0, 1)[None] for x in (query, key, value, g, beta))
+    if initial_state is not None and torch.is_grad_enabled():
+        initial_state = initial_state.clone()  # The cache overwrites it before the backward pass.
     # Never in place: a cache that can roll back keeps the states that it passed in.
     o, state = delta_rule(
         dense_rows(query),
@@ -108,13 +101,11 @@ def convolve(
         if seq_idx.shape[1] < tokens:
             history = seq_idx[:, :1].expand(-1, tokens - seq_idx.shape[1])
             seq_idx = torch.cat([history, seq_idx], dim=1)
-    elif (boundaries := _packing(kwargs, x.device)) is not None:
+    elif (boundaries := _packing.given_boundaries(kwargs, x)) is not None:
         if tokens <= max(weight.shape[1], (weight.shape[1] - 1) * dilation) and rows == 1:
             boundaries = boundaries + (tokens - boundaries[-1])
         if rows > 1 or dilation > 1:
-            places = torch.arange(rows * tokens, device=x.device, dtype=boundaries.dtype)
-            seq_idx = torch.bucketize(places, boundaries, right=True).view(rows, tokens)
-            boundaries = None
+            seq_idx, boundaries = _packing.ids_of(boundaries, rows, tokens), None
     fused = activation if activation in _FUSED_ACTIVATIONS else None
     if dilation == 1:
         y, _ = causal_conv1d(
@@ -130,14 +121,13 @@ def convolve(
     # A dilated convolution is a plain one over each of the interleaved phases.
     y = torch.empty_like(x)
     for phase in range(dilation):
-        causal_conv1d(
+        y[:, phase::dilation], _ = causal_conv1d(
             x[:, phase::dilation],
             weight,
             bias,
             activation=fused,
             seq_idx=None if seq_idx is None else seq_idx[:, phase::dilation],
             final_state=False,
-            out=y[:, phase::dilation],
         )
     return _finish(y, activation)
 
@@ -159,3 +149,21 @@ def convolve_cached(
         final_state=conv_state,
     )
     return _finish(y, activation)
+
+
+def gated_norm(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The `forward` of a model's gated norm."""
+
+    def forward(self: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
+        ours = hidden_states.is_cuda or hidden_states.is_cpu
+        if not ours or self.activation not in ("silu", "swish", "sigmoid"):
+            return original(self, hidden_states, gate)
+        return gated_rms_norm(
+            dense_rows(hidden_states),
+            dense_rows(gate),
+            self.weight,
+            eps=self.variance_epsilon,
+            activation=self.activation,
+        )
+
+    return forward
