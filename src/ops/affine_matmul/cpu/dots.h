@@ -23,12 +23,24 @@ struct Operands {
 
 using Dot = void (*)(const Operands& operands, float* sums);
 
-DK_INLINE void store_sums(const Floats (&totals)[kDotRows], float* sums) {
-  DK_UNROLL for (int i = 0; i < kDotRows; i += 2) {
-    const Sums pair = sum_lanes(totals[i], totals[i + 1]);
-    sums[i] = pair.first;
-    sums[i + 1] = pair.second;
-  }
+// Rows usually follow each other, and memory is faster in one stream than in one for each row.
+template <int64_t kBytes>
+DK_INLINE void prefetch_in_order(const void* base, int64_t from) {
+  DK_UNROLL for (int64_t at = 0; at < kBytes; at += kCacheLine) prefetch(base, from + at);
+}
+
+// On x86, GCC would load the vector again in each instruction that uses it.
+DK_INLINE Floats load_once(const float* from) {
+  Floats x = load(from);
+#if defined(DK_ISA_AVX512) || defined(DK_ISA_AVX2)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+DK_INLINE void store_pair(Sums pair, float* to) {
+  to[0] = pair.first;
+  to[1] = pair.second;
 }
 
 template <class T>
@@ -50,7 +62,8 @@ void dot_elements(const Operands& operands, float* sums) {
       totals[i] = multiply_add(weights, load(o.x + whole), totals[i]);
     }
   }
-  store_sums(totals, sums);
+  DK_UNROLL for (int i = 0; i < kDotRows; i += 2)
+      store_pair(sum_lanes(totals[i], totals[i + 1]), sums + i);
 }
 
 // Codes of 4 or 8 bits, at three instructions a vector: mask, convert, multiply-add. A step takes a
@@ -79,56 +92,57 @@ struct Codes {
   // kOneGroup: no step reaches into a second group.
   template <bool kOneGroup>
   static void dot(const Operands& operands, float* sums) {
-    const Operands o = operands;
+    for (int i = 0; i < kDotRows; i += 2) store_pair(dot_pair<kOneGroup>(operands, i), sums + i);
+  }
+
+ private:
+  // Two rows of two sums each ran a third faster than four rows of one, on Zen 3.
+  template <bool kOneGroup>
+  static DK_INLINE Sums dot_pair(const Operands& o, int first) {
     Ints lane_group;
     DK_UNROLL for (int lane = 0; lane < kLanes; ++lane) lane_group[lane] = lane * kPerWord;
     lane_group >>= o.group_shift;
-    Floats totals[kDotRows] = {};
     const float* x = o.x;
-    const auto step = [&](int64_t word, const Words(&words)[kDotRows])
-        __attribute__((always_inline)) {
-      Floats partial[kDotRows];
+    Floats totals[2] = {};
+    const auto step = [&](int64_t word, const Words(&words)[2]) __attribute__((always_inline)) {
+      Floats partial[2][2];
       DK_UNROLL for (int j = 0; j < kPerWord; ++j) {
-        const Floats factor = load(x + j * kLanes);
-        DK_UNROLL for (int i = 0; i < kDotRows; ++i) {
+        const Floats factor = load_once(x + j * kLanes);
+        DK_UNROLL for (int i = 0; i < 2; ++i) {
           const Floats code = to_floats(field(words[i], j));
-          partial[i] = j == 0 ? code * factor : multiply_add(code, factor, partial[i]);
+          partial[i][j % 2] = j < 2 ? code * factor : multiply_add(code, factor, partial[i][j % 2]);
         }
       }
       // The bias cancels most of the scaled sum, so adding it now keeps the totals small.
-      DK_UNROLL for (int i = 0; i < kDotRows; ++i) {
-        const int64_t group = i * o.group_stride + (word * kPerWord >> o.group_shift);
-        const auto by_lane = [&](const float* from) __attribute__((always_inline)) {
-          return kOneGroup ? broadcast(from[group]) : permute(load(from + group), lane_group);
+      DK_UNROLL for (int i = 0; i < 2; ++i) {
+        const int64_t group = word * kPerWord >> o.group_shift;
+        const auto by_lane = [&](const float* all) __attribute__((always_inline)) {
+          const float* from = all + (first + i) * o.group_stride + group;
+          return kOneGroup ? broadcast(*from) : permute(load(from), lane_group);
         };
         totals[i] = multiply_add(by_lane(o.biases), load(x + kPerStep), totals[i]);
-        totals[i] = multiply_add(by_lane(o.scales), partial[i], totals[i]);
+        totals[i] = multiply_add(by_lane(o.scales), partial[i][0] + partial[i][1], totals[i]);
       }
       x += kFloatsPerStep;
     };
 
+    const uint32_t* rows[] = {static_cast<const uint32_t*>(o.rows[first]),
+                              static_cast<const uint32_t*>(o.rows[first + 1])};
+    const int64_t ahead = o.ahead;
     const int64_t whole = o.length / kLanes * kLanes;
     for (int64_t word = 0; word < whole; word += kLanes) {
-      Words words[kDotRows];
-      DK_UNROLL for (int i = 0; i < kDotRows; ++i) {
-        const uint32_t* from = static_cast<const uint32_t*>(o.rows[i]) + word;
-        prefetch(from, o.ahead);
-        words[i] = load_bits<Words>(from);
-      }
-      step(word, words);
+      prefetch_in_order<2 * sizeof(Words)>(rows[0], ahead + 2 * word * 4);
+      step(word, {load_bits<Words>(rows[0] + word), load_bits<Words>(rows[1] + word)});
     }
     if (!kOneGroup && whole < o.length) {
-      Words words[kDotRows] = {};
-      for (int i = 0; i < kDotRows; ++i) {
-        memcpy(&words[i], static_cast<const uint32_t*>(operands.rows[i]) + whole,
-               (o.length - whole) * sizeof(uint32_t));
-      }
+      Words words[2] = {};
+      for (int i = 0; i < 2; ++i)
+        memcpy(&words[i], rows[i] + whole, (o.length - whole) * sizeof(uint32_t));
       step(whole, words);
     }
-    store_sums(totals, sums);
+    return sum_lanes(totals[0], totals[1]);
   }
 
- private:
   // The last code would be taken for a sign, so it alone is shifted down.
   static constexpr bool is_last(int j) { return j == kPerWord - 1; }
 

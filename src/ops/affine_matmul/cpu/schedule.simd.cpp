@@ -5,7 +5,7 @@
 namespace dk::affine_matmul::DK_ISA {
 namespace {
 
-constexpr int64_t kMostGemvTokens = 12;
+constexpr int64_t kMostGemvTokens = 10;
 
 bool uses_gemv(const Problem& p, const Context& context) {
   return p.tokens <= kMostGemvTokens || context.invariant;
