@@ -143,11 +143,11 @@ TEST_P(AffineMatmul, EachCodeIsWhereTheFormatSays) {
 
 TEST_P(AffineMatmul, SizesAroundTiles) {
   for (const int64_t tokens : {0, 1, 7, 8, 9, 16, 17, 33, 129}) {
-    check({.group_size = 32, .tokens = tokens, .depth = 32});
+    check({.tokens = tokens, .depth = 64});
   }
   for (const int64_t tokens : {int64_t{1}, kManyTokens}) {
     for (const int64_t rows : {1, 8, 67, 221}) {
-      check({.bits = 8, .group_size = 32, .tokens = tokens, .rows = rows, .depth = 32});
+      check({.tokens = tokens, .rows = rows, .depth = 64});
     }
     for (const int64_t depth : {1, 7, 8, 72, 263, 520}) {
       check({.bits = 0, .tokens = tokens, .rows = 6, .depth = depth});
@@ -157,6 +157,8 @@ TEST_P(AffineMatmul, SizesAroundTiles) {
     }
   }
 }
+
+TEST_P(AffineMatmul, LongRows) { check({.tokens = 2, .depth = 4160}); }
 
 TEST_P(AffineMatmul, MixedDtypes) {
   for (const int32_t bits : {0, 4}) {
@@ -222,10 +224,10 @@ TEST_P(AffineMatmul, PositiveInputsAndScales) {
 
 TEST_P(AffineMatmul, ANaNStaysInItsRowOrToken) {
   for (const int64_t tokens : {int64_t{3}, kManyTokens}) {
-    MatmulCall call({.group_size = 32, .tokens = tokens, .depth = 96});
+    MatmulCall call({.tokens = tokens, .depth = 192});
     std::optional<Outcome> expected = check(call);
     if (!expected) continue;
-    call.x.values[96] = NAN;
+    call.x.values[192] = NAN;
     call.scales.values[3] = NAN;
     expected->output.fill(0, 1, 2, NAN);
     expected->output.fill(1, 1, 2, NAN);
@@ -255,6 +257,8 @@ TEST_P(AffineMatmul, ProjectionSizesOnAnyNumberOfThreads) {
   if (on_cuda()) {
     cases.insert(cases.end(), {{.tokens = 2, .rows = 8192, .depth = 2560},
                                {.rows = 2560, .depth = 4096, .constant_weights = true},
+                               {DK_FLOAT16, 4, 128, 8, 5000, 640},
+                               {.rows = 20000, .depth = 64},
                                {.tokens = 300, .rows = 300, .depth = 1024},
                                {DK_FLOAT16, 8, 32, 1100, 2100, 96},
                                {DK_BFLOAT16, 0, 0, 1100, 2100, 72},

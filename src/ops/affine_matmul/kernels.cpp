@@ -10,9 +10,12 @@ namespace {
 // clang-format off
 constexpr Row* kTable[] = {
 #ifdef DK_WITH_CUDA
+#ifdef DK_WITH_SM90
+    &row<kCudaHopperGemv>,
+#endif
     &row<kCudaGemv>,
 #ifdef DK_WITH_SM90
-    &row<kCudaHopper>,
+    &row<kCudaHopperGemm>,
 #endif
     &row<kCudaGemm>,
     &row<kCudaGeneral>,

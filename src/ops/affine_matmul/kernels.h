@@ -10,8 +10,9 @@ struct Op;
 
 namespace dk::affine_matmul {
 
+extern const Kernel<Problem> kCudaHopperGemv;
 extern const Kernel<Problem> kCudaGemv;
-extern const Kernel<Problem> kCudaHopper;
+extern const Kernel<Problem> kCudaHopperGemm;
 extern const Kernel<Problem> kCudaGemm;
 extern const Kernel<Problem> kCudaGeneral;
 extern const Kernel<Problem> kReference;

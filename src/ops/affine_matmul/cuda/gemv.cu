@@ -1,8 +1,5 @@
 // The product for decode. Weights go from memory through registers into the tensor cores.
-//
-// A matrix takes only microseconds to read, so memory must stay busy from one launch to the next.
-// Each multiprocessor gets one block that fills half of it. The next kernel's block starts in the
-// other half, and fetches its weights while it waits for x.
+// Each multiprocessor gets one block that fills half of it, so the next kernel can start early.
 #include <cstdint>
 
 #include "ops/affine_matmul/cuda/unpack.cuh"
@@ -22,10 +19,6 @@ constexpr int kTileTokens = 8;
 constexpr int kQuad = 4;  // The lanes that share a row. They take one piece each in a step.
 constexpr int64_t kMostTokens = 16;
 
-// How much of W to ask the L2 cache for ahead of time. More would push out what is in use.
-constexpr int64_t kPrefetchBytes = 12 << 20;
-constexpr int kPrefetchStride = 64;
-
 // A piece is 16 bytes of a row, or 32 codes where those straddle words.
 DK_INLINE constexpr int piece_words(int bits) { return bits % 4 == 0 ? 4 : bits; }
 DK_INLINE constexpr int piece_columns(int bits) { return bits == 0 ? 8 : bits == 8 ? 16 : 32; }
@@ -38,9 +31,8 @@ struct Split {
   int tiles;
   int parts;
   int part_pieces;  // Whole steps, and a multiple of every group.
-  int prefetched_pieces;
-  int tokens;    // Of a block.
-  int x_stride;  // From token to token in shared memory, in vectors.
+  int tokens;       // Of a block.
+  int x_stride;     // From token to token in shared memory, in vectors.
 };
 
 struct Sums {
@@ -65,22 +57,6 @@ class Stream {
     if constexpr (kBits != 0) {
       scales_ = p.scales.pointer<uint16_t>(row) + groups_in(first);
       biases_ = p.biases.pointer<uint16_t>(row) + groups_in(first);
-    }
-  }
-
-  // Asks for the next `count` pieces of the quad. `member` is this lane's place in it.
-  __device__ __forceinline__ void prefetch(int count, int member) const {
-    const int pieces = lesser(count, left_);
-#pragma unroll 1
-    for (int i = member * (kPrefetchPieces - 1); i < pieces; i += kQuad * kPrefetchPieces) {
-      cuda::prefetch_to_l2(words_ + i * kWords);
-    }
-    if constexpr (kBits != 0) {
-#pragma unroll 1
-      for (int i = member * (kPrefetchGroups - 1); i < pieces; i += kQuad * kPrefetchGroups) {
-        cuda::prefetch_to_l2(scales_ + groups_in(i));
-        cuda::prefetch_to_l2(biases_ + groups_in(i));
-      }
     }
   }
 
@@ -110,10 +86,6 @@ class Stream {
   }
 
  private:
-  // The pieces from one prefetch to the next, of words and of scales.
-  static constexpr int kPrefetchPieces = kPrefetchStride / 4 / kWords;
-  static constexpr int kPrefetchGroups = 16;
-
   __device__ __forceinline__ unsigned groups_in(unsigned pieces) const {
     return pieces * kColumns >> group_shift_;
   }
@@ -174,17 +146,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int end = lesser(first + split.part_pieces, static_cast<int>(p.depth / Weights::kColumns));
   Weights weights(p, first_row + lesser(row, rows - 1), first + member, row < rows ? end : 0);
 
-  if (!p.constant_weights) {
-    weights.prefetch(split.prefetched_pieces, member);
-    cuda::wait_for_previous_grid();
-  }
+  if (!p.constant_weights) cuda::wait_for_previous_grid();
 #pragma unroll
   for (int step = 0; step < Weights::kSteps; ++step) weights.load(step);
   weights.advance();
-  if (p.constant_weights) {
-    weights.prefetch(split.prefetched_pieces, member);
-    cuda::wait_for_previous_grid();
-  }
+  cuda::wait_for_previous_grid();
   cuda::allow_next_grid();
   stage_x<T, kBits>(p, first_token, tokens, split.x_stride, staged);
   __syncthreads();
@@ -249,7 +215,6 @@ Split split_of(const Problem& p, const Context& context) {
   const auto tiles = static_cast<int>(ceil_div(p.rows, blocks * kTileRows));
   const int parts = kWarps / tiles;
   const auto pieces = static_cast<int>(p.depth / piece_columns(p.bits));
-  const int64_t prefetched = kPrefetchBytes / (p.rows * parts * 4 * piece_words(p.bits));
   const int64_t passes = greater<int64_t>(ceil_div(p.tokens, tokens_that_fit(p, context)), 1);
   return {.blocks = blocks,
           .rows = static_cast<int>(p.rows / blocks),
@@ -257,7 +222,6 @@ Split split_of(const Problem& p, const Context& context) {
           .tiles = tiles,
           .parts = parts,
           .part_pieces = round_up(ceil_div(pieces, parts), p.bits == 8 ? 2 * kQuad : kQuad),
-          .prefetched_pieces = static_cast<int>(prefetched),
           .tokens = static_cast<int>(ceil_div(p.tokens, passes)),
           .x_stride = static_cast<int>(x_stride(p))};
 }

@@ -18,11 +18,11 @@ Verdict supports(const Problem& p, const Context& context) {
 
 }  // namespace
 
-constinit const Kernel<Problem> kCudaHopper = {.name = "cuda_hopper",
-                                               .backend = Backend::kCuda,
-                                               .unavailable = cuda::needs_hopper,
-                                               .supports = supports,
-                                               .workspace_bytes = gemm::workspace_bytes,
-                                               .run = gemm::run<BFloat16, HopperMma>};
+constinit const Kernel<Problem> kCudaHopperGemm = {.name = "cuda_hopper_gemm",
+                                                   .backend = Backend::kCuda,
+                                                   .unavailable = cuda::needs_hopper,
+                                                   .supports = supports,
+                                                   .workspace_bytes = gemm::workspace_bytes,
+                                                   .run = gemm::run<BFloat16, HopperMma>};
 
 }  // namespace dk::affine_matmul
