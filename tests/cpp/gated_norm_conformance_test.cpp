@@ -169,9 +169,9 @@ TEST_P(GatedNormConformance, RowsKeepTheirBitsBesideNanAndAlone) {
 
 // Enough rows for every thread of a grid to take several, and for several parts on the CPU.
 TEST_P(GatedNormConformance, ManyRowsGiveTheSameBitsOnAnyThreads) {
-  const std::vector<Integers> shapes =
-      small() ? std::vector<Integers>{{1, 3, 100, 264}}
-              : std::vector<Integers>{{3, 7, 3301, 8}, {1, 3, on_cuda() ? 3401 : 101, 264}};
+  const int64_t tuned_heads = small() ? 721 : 3401;
+  std::vector<Integers> shapes = {{1, 3, kernel().name == "cuda_rows" ? tuned_heads : 101, 264}};
+  if (!small()) shapes.push_back({3, 7, 3301, 8});
   for (const Integers& shape : shapes) {
     for (const GatedNormCase& spec : plain_and_full(shape)) {
       const GatedNormCall call = make(spec);

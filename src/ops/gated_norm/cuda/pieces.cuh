@@ -16,6 +16,7 @@
 namespace dk::gated_norm {
 
 inline constexpr int kPiece = 8;
+inline constexpr int kLeastThreads = 128;
 inline constexpr int kMostThreads = 512;
 inline constexpr int kUnitBits = 2;  // Aligned rows start on multiples of 4 elements.
 
@@ -89,11 +90,11 @@ struct Geometry {
 };
 
 // `threads_per_multiprocessor` bounds the grid.
-inline Geometry choose_geometry(const Problem& p, const Context& context, int least_threads,
+inline Geometry choose_geometry(const Problem& p, const Context& context,
                                 int threads_per_multiprocessor) {
   int lane_bits = 0;
   while (kPiece << lane_bits < p.channels) ++lane_bits;
-  const int threads = greater(1 << lane_bits, least_threads);
+  const int threads = greater(1 << lane_bits, kLeastThreads);
   const int64_t most = cuda::device_info(context.device.index).multiprocessors *
                        greater(threads_per_multiprocessor / threads, 1);
   return {lane_bits, threads, lesser(ceil_div<int64_t>(p.rows, threads >> lane_bits), most)};

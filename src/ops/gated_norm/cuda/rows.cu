@@ -43,8 +43,10 @@ __global__ void __launch_bounds__(kMostThreads, kResidentBlocks<T>)
   }
 }
 
-void launch(const Problem& p, const Context& context, const Geometry& geometry) {
+void run(const Problem& p, const Context& context) {
   const auto start = [&]<class T>(T) {
+    // As measured on an H100: one wave of blocks is best for 16 bits, and several for wider rows.
+    const Geometry geometry = choose_geometry(p, context, kIsMixed<T> ? 4096 : 1024);
     cuda::launch<rows_kernel<T>>(
         context, {.grid = geometry.blocks, .block = geometry.threads, .overlap = true}, p,
         geometry.lane_bits);
@@ -58,10 +60,6 @@ void launch(const Problem& p, const Context& context, const Geometry& geometry) 
 
 Verdict supports(const Problem& p, const Context& /*context*/) {
   return supports_pieces(p, {&p.y, &p.sum});
-}
-
-void run(const Problem& p, const Context& context) {
-  launch(p, context, choose_geometry(p, context, 128, 4096));
 }
 
 }  // namespace

@@ -98,7 +98,13 @@ __global__ void __launch_bounds__(kMostThreads)
   if (p.grad_bias) store_block_sums(grad_bias, lane_bits, channels, partial + first + channels);
 }
 
-void launch(const Problem& p, const Context& context, const Geometry& geometry) {
+// One wave of blocks, which leaves few partial sums.
+Geometry geometry_of(const Problem& p, const Context& context) {
+  return choose_geometry(p.forward, context, kMostThreads);
+}
+
+void run(const Problem& p, const Context& context) {
+  const Geometry geometry = geometry_of(p, context);
   const cuda::LaunchShape shape = {.grid = geometry.blocks,
                                    .block = geometry.threads,
                                    .shared_bytes = geometry.threads * kPiece * size_of(DK_FLOAT32),
@@ -117,11 +123,6 @@ void launch(const Problem& p, const Context& context, const Geometry& geometry) 
   add_partial_sums(p, context, geometry.blocks);
 }
 
-// One wave of blocks, which leaves few partial sums.
-Geometry geometry_of(const Problem& p, const Context& context) {
-  return choose_geometry(p.forward, context, 256, kMostThreads);
-}
-
 Verdict supports(const Problem& p, const Context& /*context*/) {
   return supports_pieces(p.forward,
                          {&p.grad_y, &p.grad_sum, &p.grad_x, &p.grad_z, &p.grad_residual});
@@ -130,8 +131,6 @@ Verdict supports(const Problem& p, const Context& /*context*/) {
 size_t workspace_bytes(const Problem& p, const Context& context) {
   return partial_sums_bytes(p, geometry_of(p, context).blocks);
 }
-
-void run(const Problem& p, const Context& context) { launch(p, context, geometry_of(p, context)); }
 
 }  // namespace
 
