@@ -2,10 +2,17 @@
 # src/platform/cpu/isa.h.
 option(DELTAKERN_CPU_LANES16
   "Add cpu_lanes16: AVX-512's vector width in portable code, for tests" ${DELTAKERN_TESTS})
+option(DELTAKERN_CPU_AVX512 "On x86-64, build the AVX-512 kernels" ON)
+set(DELTAKERN_CPU_OPTIMIZATION -O2 CACHE STRING "For the SIMD kernels, in every build type")
 
 set(deltakern_isas baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  list(APPEND deltakern_isas avx2 avx512)
+  list(APPEND deltakern_isas avx2)
+  if(DELTAKERN_CPU_AVX512)
+    list(APPEND deltakern_isas avx512)
+  else()
+    target_compile_definitions(deltakern_options INTERFACE DK_WITHOUT_AVX512)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   list(APPEND deltakern_isas neon)
 endif()
@@ -16,7 +23,7 @@ endif()
 
 set(deltakern_flags_avx2 -mavx2 -mfma -mf16c)
 set(deltakern_flags_avx512 ${deltakern_flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-set(deltakern_flags_lanes16 -Wno-psabi)
+set(deltakern_flags_lanes16 -Wno-psabi -O1)  # Its speed does not matter, and it compiles slowly.
 
 # Adds a copy of the sources to `target` for each instruction set, as `<target>_<isa>`.
 function(deltakern_add_simd_sources target)
@@ -29,7 +36,7 @@ function(deltakern_add_simd_sources target)
     # which the linker may hand to baseline code. check_simd_symbols.cmake proves there is none.
     # Without contraction, every path through a kernel rounds as it is written.
     target_compile_options(${target}_${isa} PRIVATE
-      -O2 -ffp-contract=off ${deltakern_flags_${isa}})
+      ${DELTAKERN_CPU_OPTIMIZATION} -ffp-contract=off ${deltakern_flags_${isa}})
     target_sources(${target} PRIVATE $<TARGET_OBJECTS:${target}_${isa}>)
   endforeach()
 endfunction()
@@ -40,6 +47,9 @@ deltakern_add_simd_sources(deltakern ${simd_sources})
 if(DELTAKERN_TESTS)
   enable_testing()
   foreach(isa IN LISTS deltakern_isas)
+    if(isa STREQUAL "lanes16")  # It uses no instruction that baseline code may not.
+      continue()
+    endif()
     add_test(NAME simd_symbols.${isa} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
       "-DOBJECTS=$<TARGET_OBJECTS:deltakern_${isa}>"
       -P ${CMAKE_CURRENT_LIST_DIR}/check_simd_symbols.cmake)

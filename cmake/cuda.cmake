@@ -2,6 +2,7 @@
 # exists whenever the back end is built and is either static cudart or the emulator.
 set(DELTAKERN_CUDA_ARCHITECTURES "" CACHE STRING
   "Such as 90, 80;90 or native. Empty: those of 80;86;89;90;100;120 that the toolkit knows")
+option(DELTAKERN_CUDA_HOPPER "Build the Hopper kernels even if 90 is not among those" OFF)
 
 string(TOUPPER "${DELTAKERN_CUDA}" cuda_mode)
 if(NOT cuda_mode)
@@ -113,7 +114,7 @@ target_compile_options(deltakern_options INTERFACE
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xfatbin=-compress-all>)
 target_sources(deltakern PRIVATE ${cuda_host_sources} ${portable_kernels})
 set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS "${gencode}")
-if(90 IN_LIST cuda_architectures)
+if(90 IN_LIST cuda_architectures OR DELTAKERN_CUDA_HOPPER)
   target_compile_definitions(deltakern_options INTERFACE DK_WITH_SM90)
   target_sources(deltakern PRIVATE ${sm90_kernels})
   set_source_files_properties(${sm90_kernels} PROPERTIES

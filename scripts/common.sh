@@ -59,18 +59,30 @@ install_package() {
 }
 
 # Runs a GoogleTest command as one shard per core, and prints each shard's failures and totals.
+# All kernels of a test go to one shard, where they share the reference's results.
 run_sharded() {
-  local shard status=0 pids=() logs
+  local shard pid status=0 pids=() logs
   logs=$(mktemp -d)
-  for ((shard = 0; shard < JOBS; ++shard)); do
-    GTEST_TOTAL_SHARDS=$JOBS GTEST_SHARD_INDEX=$shard "$@" --gtest_brief=1 >"$logs/$shard" 2>&1 &
+  "$@" --gtest_list_tests >"$logs/list"
+  awk -v shards="$JOBS" -v prefix="$logs/filter" '
+    /^[^ ]+\.( |$)/ { suite = $1 }
+    /^  / {
+      split($1, parts, "/")
+      if (suite parts[1] != test) ++count
+      test = suite parts[1]
+      shard = count % shards
+      printf "%s%s", (seen[shard]++ ? ":" : "--gtest_filter="), suite $1 >(prefix shard)
+    }
+    END { if (!count) { print "No test matches"; exit 1 } }' "$logs/list"
+  for shard in "$logs"/filter*; do
+    "$@" --gtest_flagfile="$shard" --gtest_brief=1 >"$shard.log" 2>&1 &
     pids+=($!)
   done
-  for ((shard = 0; shard < JOBS; ++shard)); do
-    wait "${pids[shard]}" || status=1
+  for pid in "${pids[@]}"; do
+    wait "$pid" || status=1
   done
   # Each reason for a skip is printed once.
-  awk '/: Skipped$/ { getline; if (!seen[$0]++) print "Skipped: " $0; next } 1' "$logs"/*
+  awk '/: Skipped$/ { getline; if (!seen[$0]++) print "Skipped: " $0; next } 1' "$logs"/*.log
   rm -r "$logs"
   return $status
 }

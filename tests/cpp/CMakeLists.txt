@@ -1,6 +1,7 @@
 # A cross build has no packaged GoogleTest for its target, so it compiles one from source.
 set(DELTAKERN_GTEST_SOURCE "" CACHE PATH "Build GoogleTest from this source tree")
 set(DELTAKERN_TEST_FILES "*_test.cpp" CACHE STRING "Patterns of the test files to build")
+option(DELTAKERN_COMBINE_TESTS "Compile several test files at a time: quicker, once" OFF)
 
 if(DELTAKERN_GTEST_SOURCE)
   set(gtest_root ${DELTAKERN_GTEST_SOURCE}/googletest)
@@ -15,6 +16,11 @@ endif()
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 file(GLOB test_sources CONFIGURE_DEPENDS ${DELTAKERN_TEST_FILES})
+if(DELTAKERN_COMBINE_TESTS)
+  include(combine.cmake)
+  deltakern_combine_tests(test_sources)
+  set_source_files_properties(${support_sources} PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
+endif()
 
 add_executable(deltakern_tests ${support_sources} ${test_sources})
 deltakern_add_simd_sources(deltakern_tests simd_probe.simd.cpp)

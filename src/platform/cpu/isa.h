@@ -3,14 +3,15 @@
 
 #include "core/kernel.h"
 
-#if defined(__x86_64__)
+#if defined(__x86_64__) && defined(DK_WITHOUT_AVX512)
+#define DK_FOR_EACH_NATIVE_ISA(X) X(avx2)
+#elif defined(__x86_64__)
 #define DK_FOR_EACH_NATIVE_ISA(X) X(avx512) X(avx2)
 #elif defined(__aarch64__)
 #define DK_FOR_EACH_NATIVE_ISA(X) X(neon)
 #else
 #define DK_FOR_EACH_NATIVE_ISA(X)
 #endif
-
 // Best first. lanes16 follows baseline, so it runs only when asked for by name.
 #ifdef DK_HAS_LANES16
 #define DK_FOR_EACH_ISA(X) DK_FOR_EACH_NATIVE_ISA(X) X(baseline) X(lanes16)
@@ -18,8 +19,7 @@
 #define DK_FOR_EACH_ISA(X) DK_FOR_EACH_NATIVE_ISA(X) X(baseline)
 #endif
 
-// In an op's namespace: a kernel made of the op's `simd_supports` and of the two functions that its
-// *.simd.cpp defines.
+// In an op's namespace: a kernel made of its `simd_supports` and its *.simd.cpp's two functions.
 #define DK_DECLARE_SIMD_KERNEL(isa)                                                  \
   namespace isa {                                                                    \
   size_t workspace_bytes(const Problem& p, const Context& context);                  \
