@@ -1,7 +1,6 @@
 // Every row of the segment summary against the float64 reference, and that against the delta rule.
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "support/batches.h"
 #include "support/cuda.h"
@@ -14,11 +13,6 @@ namespace {
 using Case = DeltaRuleCase;
 
 constexpr int64_t kPrefill = 70;
-
-double norm_of(const Tensor& tensor) {
-  const std::vector<double>& x = tensor.values;
-  return std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0));
-}
 
 Tensor identities(const Integers& shape) {
   Tensor tensor(DK_FLOAT64, shape);
