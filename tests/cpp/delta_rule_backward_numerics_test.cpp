@@ -155,18 +155,17 @@ TEST_P(DeltaRuleBackwardNumerics, DecayGradientsAreRightInRelativeTerms) {
   });
 }
 
+// Only each sequence's last token counts, so there are many sequences.
 TEST_P(DeltaRuleBackwardNumerics, FinalStateAloneUnderStrongDecay) {
   for_each_case([&](Case spec) {
     spec.gate_dtype = DK_FLOAT32;
-    for (const int64_t tokens : {64, 70}) {
-      spec.batch.tokens = tokens;
-      Backward call(spec);
-      call.g.fill(-10);
-      call.grad_output.fill(0);
-      call.final_state = {};  // Its gradient is e^-640.
-      call.description += "; g = -10 and grad_o = 0";
-      check_shared(call);
-    }
+    spec.batch = Batch::packed({64, 70, 2, 3, 17, 2, 3, 4, 2, 5});
+    Backward call(spec);
+    call.g.fill(-10);
+    call.grad_output.fill(0);
+    call.final_state = {};  // Its gradient vanishes.
+    call.description += "; g = -10 and grad_o = 0";
+    check_shared(call);
   });
 }
 

@@ -10,13 +10,12 @@
 #include "ops/delta_rule/gates.h"
 #include "ops/delta_rule_backward/derivatives.h"
 #include "ops/delta_rule_backward/kernels.h"
+#include "ops/delta_rule_backward/matrix.h"
 #include "ops/delta_rule_backward/unused.h"
 #include "platform/cpu/threads.h"
 
 namespace dk::delta_rule::backward {
 namespace {
-
-using Vector = std::vector<double>;
 
 double sum(const Vector& x) { return std::accumulate(x.begin(), x.end(), 0.0); }
 
@@ -33,14 +32,14 @@ double load_key(const delta_rule::Problem& f, const View<4>& view, int64_t batch
   return factor;
 }
 
-// One token of one value head, forwards and backwards. States are K x V, row after row; i indexes
-// key channels and j value channels.
+// One token of one value head, forwards and backwards. i indexes key channels and j value channels.
 //
 //     A = Diag(decay) S Diag(value_decay)      error = write * v - A^T (erase * k)
 //     u = beta * error                         S' = A + k u^T        o = scale * S'^T q
 struct Step {
   explicit Step(const Problem& problem) : p(problem), f(problem.forward) {
-    for (Vector* x : {&q, &k, &decay, &erase, &grad_q, &grad_k, &grad_log_decay, &grad_erase}) {
+    for (Vector* x :
+         {&q, &k, &decay, &erase, &erased_key, &grad_q, &grad_k, &grad_log_decay, &grad_erase}) {
       x->resize(f.key_dim);
     }
     for (Vector* x : {&v, &value_decay, &beta, &write, &error, &u, &grad_o, &grad_u, &grad_error,
@@ -56,6 +55,7 @@ struct Step {
     for (int64_t i = 0; i < f.key_dim; ++i) {
       decay[i] = i == 0 || f.g_per_channel ? std::exp(gates.log_decay(i)) : decay[0];
       erase[i] = i == 0 || f.erase_per_channel ? gates.erase(i) : erase[0];
+      erased_key[i] = erase[i] * k[i];
     }
     for (int64_t j = 0; j < f.value_dim; ++j) {
       v[j] = f.v.load<double>(f.v.offset(batch, token, head, j));
@@ -66,34 +66,23 @@ struct Step {
     }
   }
 
-  // `next` may be `state`.
-  void advance(const Vector& state, Vector& next) {
-    compute_u(state);
-    for (int64_t i = 0, at = 0; i < f.key_dim; ++i) {
-      for (int64_t j = 0; j < f.value_dim; ++j, ++at) {
-        next[at] = decay[i] * state[at] * value_decay[j] + k[i] * u[j];
-      }
-    }
+  // Turns S into S'.
+  void advance(Matrix& state) {
+    decay_and_read(state);
+    state.add_outer(1, k, u);
   }
 
-  // Turns the gradient of S' into that of S, and fills the token's gradients.
-  void undo(const Vector& state, Vector& grad_state) {
-    compute_u(state);
+  // Turns the gradient of S' into that of S, and fills the token's gradients. S is used up.
+  void undo(Matrix& state, Matrix& grad_state) {
+    decay_and_read(state);
 
     // o = scale * S'^T q and S' = A + k u^T
-    std::fill(grad_u.begin(), grad_u.end(), 0.0);
-    for (int64_t i = 0, at = 0; i < f.key_dim; ++i) {
-      double to_q = 0;
-      double to_k = 0;
-      for (int64_t j = 0; j < f.value_dim; ++j, ++at) {
-        to_q += (decay[i] * state[at] * value_decay[j] + k[i] * u[j]) * grad_o[j];
-        grad_state[at] += f.scale * q[i] * grad_o[j];
-        to_k += grad_state[at] * u[j];
-        grad_u[j] += grad_state[at] * k[i];
-      }
-      grad_q[i] = f.scale * to_q;
-      grad_k[i] = to_k;
-    }
+    state.times(grad_o, grad_q);
+    const double overlap = std::inner_product(u.begin(), u.end(), grad_o.begin(), 0.0);
+    for (int64_t i = 0; i < f.key_dim; ++i) grad_q[i] = f.scale * (grad_q[i] + k[i] * overlap);
+    grad_state.add_outer(f.scale, q, grad_o);
+    grad_state.times(u, grad_k);
+    grad_state.transposed_times(k, grad_u);
 
     // u = beta * error and error = write * v - ...
     for (int64_t j = 0; j < f.value_dim; ++j) {
@@ -103,33 +92,25 @@ struct Step {
       grad_write[j] = grad_error[j] * v[j];
     }
 
-    // error = ... - A^T (erase * k) and A = Diag(decay) S Diag(value_decay)
-    std::fill(grad_log_value_decay.begin(), grad_log_value_decay.end(), 0.0);
-    for (int64_t i = 0, at = 0; i < f.key_dim; ++i) {
-      double to_erased_key = 0;
-      double to_log_decay = 0;
-      for (int64_t j = 0; j < f.value_dim; ++j, ++at) {
-        const double a = decay[i] * state[at] * value_decay[j];
-        const double grad_a = grad_state[at] - erase[i] * k[i] * grad_error[j];
-        to_erased_key -= a * grad_error[j];
-        to_log_decay += grad_a * a;
-        grad_log_value_decay[j] += grad_a * a;
-        grad_state[at] = decay[i] * grad_a * value_decay[j];
-      }
-      grad_k[i] += to_erased_key * erase[i];
-      grad_erase[i] = to_erased_key * k[i];
-      grad_log_decay[i] = to_log_decay;
+    // error = ... - A^T (erase * k)
+    state.times(grad_error, grad_erase);
+    for (int64_t i = 0; i < f.key_dim; ++i) {
+      grad_k[i] -= grad_erase[i] * erase[i];
+      grad_erase[i] *= -k[i];
     }
+    grad_state.add_outer(-1, erased_key, grad_error);
+
+    // A = Diag(decay) S Diag(value_decay)
+    grad_state.product_sums(state, grad_log_decay, grad_log_value_decay);
+    grad_state.scale(decay, value_decay);
   }
 
-  void compute_u(const Vector& state) {
-    std::fill(error.begin(), error.end(), 0.0);
-    for (int64_t i = 0, at = 0; i < f.key_dim; ++i) {
-      const double weight = decay[i] * erase[i] * k[i];
-      for (int64_t j = 0; j < f.value_dim; ++j, ++at) error[j] += state[at] * weight;
-    }
+  // Turns S into A, and computes `error` and u.
+  void decay_and_read(Matrix& state) {
+    state.scale(decay, value_decay);
+    state.transposed_times(erased_key, error);
     for (int64_t j = 0; j < f.value_dim; ++j) {
-      error[j] = write[j] * v[j] - error[j] * value_decay[j];
+      error[j] = write[j] * v[j] - error[j];
       u[j] = beta[j] * error[j];
     }
   }
@@ -138,7 +119,7 @@ struct Step {
   const delta_rule::Problem& f;
   // Normalised and activated, as are the tensors that the gradients here belong to.
   Vector q, k, v, decay, value_decay, beta, erase, write;
-  Vector error, u;
+  Vector erased_key, error, u;
   Vector grad_o, grad_u, grad_error;
   Vector grad_q, grad_k, grad_v, grad_log_decay, grad_log_value_decay;
   Vector grad_beta, grad_erase, grad_write;
@@ -192,7 +173,7 @@ class Worker {
         f_(p.forward),
         parameters_(parameters),
         step_(p),
-        grad_state_(f_.key_dim * f_.value_dim),
+        grad_state_(f_.key_dim, f_.value_dim),
         checkpoints_(segment_length(longest), grad_state_),
         states_(checkpoints_),
         grad_q_(longest * f_.key_dim),
@@ -219,9 +200,8 @@ class Worker {
     load_state(f_.initial_state, sequence_.read_slot, checkpoints_[0]);
     for (int64_t s = 1; s < segments; ++s) {
       checkpoints_[s] = checkpoints_[s - 1];
-      for (int64_t t = (s - 1) * length; t < s * length; ++t) {
-        load_token(t).advance(checkpoints_[s], checkpoints_[s]);
-      }
+      for (int64_t t = (s - 1) * length; t < s * length; ++t)
+        load_token(t).advance(checkpoints_[s]);
     }
 
     load_state(p_.grad_final_state, p_.grad_final_state ? n_ : kNoSlot, grad_state_);
@@ -229,8 +209,10 @@ class Worker {
       const int64_t first = s * length;
       const int64_t count = std::min(length, sequence_.length - first);
       states_[0] = checkpoints_[s];
-      for (int64_t t = 1; t < count; ++t)
-        load_token(first + t - 1).advance(states_[t - 1], states_[t]);
+      for (int64_t t = 1; t < count; ++t) {
+        states_[t] = states_[t - 1];
+        load_token(first + t - 1).advance(states_[t]);
+      }
       for (int64_t t = count - 1; t >= 0; --t) {
         load_token(first + t).undo(states_[t], grad_state_);
         store_token(first + t);
@@ -293,20 +275,20 @@ class Worker {
     }
   }
 
-  void load_state(const View<4>& view, int64_t slot, Vector& state) const {
-    for (int64_t i = 0, at = 0; i < f_.key_dim; ++i) {
-      for (int64_t j = 0; j < f_.value_dim; ++j, ++at) {
-        state[at] = slot == kNoSlot ? 0 : view.load<double>(view.offset(slot, head_, i, j));
+  void load_state(const View<4>& view, int64_t slot, Matrix& state) const {
+    for (int64_t i = 0; i < f_.key_dim; ++i) {
+      for (int64_t j = 0; j < f_.value_dim; ++j) {
+        state.at(i, j) = slot == kNoSlot ? 0 : view.load<double>(view.offset(slot, head_, i, j));
       }
     }
   }
 
-  void store_initial_state_gradient() const {
+  void store_initial_state_gradient() {
     const View<4>& view = p_.grad_initial_state;
     if (!view) return;
-    for (int64_t i = 0, at = 0; i < f_.key_dim; ++i) {
-      for (int64_t j = 0; j < f_.value_dim; ++j, ++at) {
-        view.store(view.offset(n_, head_, i, j), grad_state_[at]);
+    for (int64_t i = 0; i < f_.key_dim; ++i) {
+      for (int64_t j = 0; j < f_.value_dim; ++j) {
+        view.store(view.offset(n_, head_, i, j), grad_state_.at(i, j));
       }
     }
   }
@@ -318,9 +300,9 @@ class Worker {
   int64_t head_ = 0;
   Sequence sequence_;
   Step step_;
-  Vector grad_state_;
-  std::vector<Vector> checkpoints_;  // The state that enters each segment.
-  std::vector<Vector> states_;       // The state that enters each token of one segment.
+  Matrix grad_state_;
+  std::vector<Matrix> checkpoints_;  // The state that enters each segment.
+  std::vector<Matrix> states_;       // The state that enters each token of one segment.
   Vector grad_q_, grad_k_;           // [token, channel], of the normalised q and k.
   Vector key_;
 };
