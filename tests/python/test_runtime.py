@@ -119,7 +119,16 @@ def test_one_compiled_graph_serves_two_lengths(device, compile_whole):
         assert torch.equal(state, eager_state)
 
 
-def test_a_traced_call_is_recorded():
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("tracer", ["fx", "jit"])
+def test_a_traced_call_is_recorded(tracer, in_place):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no torch.jit.trace")
+
+    def conv(x):
+        return causal_conv1d(x, weight, out=torch.empty_like(x) if in_place else None)[0]
+
     x, other, weight = random("cpu", 1, 5, 8), random("cpu", 1, 5, 8), random("cpu", 8, 4)
-    traced = make_fx(lambda x: causal_conv1d(x, weight)[0])(x)
-    assert torch.equal(traced(other), causal_conv1d(other, weight)[0])
+    traced = make_fx(conv)(x) if tracer == "fx" else torch.jit.trace(conv, x)
+    assert torch.equal(traced(other), conv(other))

@@ -27,8 +27,10 @@ def test_one_compiled_graph_trains_at_two_lengths(device, compile_whole):
         assert_same_bits(gradients(compiled, arguments), expected)
 
 
-def test_a_compiled_step_that_advances_its_state_has_the_right_gradients(device, compile_whole):
-    @compile_whole
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_compiled_step_that_advances_its_state_has_the_right_gradients(device):
+    # Inductor, as it drops copies. This graph leaves it no C++ to compile.
+    @torch.compile(fullgraph=True, options={"cpp.vec_isa_ok": False})
     def step(inputs, state):
         return delta_rule(**inputs, initial_state=state, final_state=state)[0]
 
@@ -187,6 +189,12 @@ def test_vmap_gives_gradients_per_sample(device):
     found = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0))(weight, samples)
     expected = [torch.func.grad(loss)(weight, x, oracles.conv) for x in samples]
     assert error(found, torch.stack(expected)) < 1e-5
+
+
+def test_torch_compile_leaves_a_func_transform_to_eager_mode():
+    x, z = random("cpu", 8), random("cpu", 8)
+    first = torch.func.grad(lambda x: gated_rms_norm(x, z).sum())
+    assert torch.equal(torch.compile(first, backend="aot_eager")(x), first(x))
 
 
 def test_func_refuses_a_second_derivative():

@@ -2,6 +2,7 @@
 
 `deltakern::<name>` changes no argument and has a gradient: it runs on copies of the given outputs,
 and returns those of its outputs that exist. `deltakern::<name>_` writes in place and has none.
+Their flags are lists of integers, as torch.jit.trace takes no lists of booleans.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -21,8 +22,25 @@ def copies(given: Tensors) -> Tensors:
     return tuple(None if tensor is None else tensor.detach().clone() for tensor in given)
 
 
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy that stays one. Inductor drops a `clone`, and saves the tensor that is overwritten."""
+    if not torch.compiler.is_compiling():
+        return tensor.clone()
+    copy: Tensor = torch.ops.deltakern.snapshot(tensor)
+    return copy
+
+
+_SNAPSHOT = "deltakern::snapshot"
+torch.library.define(_SNAPSHOT, "(Tensor tensor) -> Tensor")
+torch.library.impl(_SNAPSHOT, ANY_DEVICE, lambda tensor: tensor.clone())
+torch.library.register_fake(_SNAPSHOT, lambda tensor: tensor.clone())
+torch.library.register_autograd(_SNAPSHOT, lambda _, gradient: gradient)
+
+
 def _exist(new: Flags, given: Tensors) -> list[bool]:
-    return [made or tensor is not None for made, tensor in zip((*new, False), given, strict=True)]
+    return [
+        bool(made) or tensor is not None for made, tensor in zip((*new, False), given, strict=True)
+    ]
 
 
 def _spread(values: list[Tensor], exist: Flags) -> Results:
@@ -38,7 +56,7 @@ class Library:
         name = f"deltakern::{operation.name}"
         given = ", ".join(f"Tensor? {output}" for output in operation.outputs)
         choice = "str? kernel, str? backward_kernel, str? backend"
-        torch.library.define(name, f"({head}, {given}, bool[] new, {choice}) -> Tensor[]")
+        torch.library.define(name, f"({head}, {given}, int[] new, {choice}) -> Tensor[]")
         torch.library.impl(name, ANY_DEVICE, self._run_on_copies)
         torch.library.register_fake(name, self._outline)
         torch.library.register_autograd(name, self._differentiate, setup_context=self._remember)
@@ -47,7 +65,7 @@ class Library:
             return
 
         written = ", ".join(f"Tensor(a{i}!)? {out}" for i, out in enumerate(operation.outputs))
-        torch.library.define(f"{name}_", f"({head}, {written}, bool[] advanced, str? kernel) -> ()")
+        torch.library.define(f"{name}_", f"({head}, {written}, int[] advanced, str? kernel) -> ()")
         torch.library.impl(f"{name}_", ANY_DEVICE, self._run_in_place)
         torch.library.register_fake(f"{name}_", lambda *arguments: self._check_devices(arguments))
         self._in_place = getattr(torch.ops.deltakern, f"{operation.name}_").default
@@ -56,7 +74,7 @@ class Library:
         self, inputs: Tensors, options: Options, new: Flags, given: Tensors, choice: Choice
     ) -> Results:
         given = tuple(None if tensor is None else tensor.detach() for tensor in given)
-        values = self._pure(*inputs, *options, *given, list(new), *choice)
+        values = self._pure(*inputs, *options, *given, [int(made) for made in new], *choice)
         return _spread(values, _exist(new, given))
 
     def call_in_place(
@@ -66,8 +84,9 @@ class Library:
         passed = list(inputs)
         advanced = []
         for source, target in self._operation.advances:
-            advanced.append(inputs[source] is not None and inputs[source] is outputs[target])
-            if advanced[-1]:
+            same = inputs[source] is not None and inputs[source] is outputs[target]
+            advanced.append(int(same))
+            if same:
                 passed[source] = None
         self._in_place(*passed, *options, *outputs, advanced, kernel)
 

@@ -17,7 +17,7 @@ from deltakern import _native
 from deltakern._kernels import explain
 from deltakern._native import INFERENCE
 from deltakern.torch._autograd import Choice, Transformed, apply_eager
-from deltakern.torch._library import Library, copies
+from deltakern.torch._library import Library, copies, snapshot
 from deltakern.torch._native_op import Flags, Maker, NativeOp, Options, Results, Tensors
 from deltakern.torch._refusals import attach_refusal, refuse_tangents
 
@@ -145,7 +145,7 @@ class Operation(NativeOp):
     def _call_with_care(
         self, inputs: Tensors, options: Options, new: Flags, given: Tensors, choice: Choice
     ) -> Results:
-        transformed = not is_compiling() and _are_functorch_transforms_active()
+        transformed = _are_functorch_transforms_active()
         if not transformed and any(tensor is not None for tensor in given):
             if not _any_requires_grad(inputs + given):
                 return self._write(inputs, options, new, given, choice[0])
@@ -158,7 +158,7 @@ class Operation(NativeOp):
         for source, target in self.advances:
             state = inputs[source]
             if state is not None and given[target] is not None:
-                kept[source] = state.clone()
+                kept[source] = snapshot(state)
         if transformed:
             outputs = Transformed.apply((self, options, new, given, choice), *kept)
         elif _is_eager() and _classify(inputs, given, False):
