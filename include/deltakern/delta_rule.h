@@ -78,7 +78,7 @@ DK_API dk_status dk_delta_rule_plan(const dk_delta_rule_args* args, const dk_cal
 /* ---- Delta rule: backward ------------------------------------------------------------------- */
 
 /* The gradients of a dk_delta_rule call. States are recomputed, so the forward call keeps nothing.
- * The same call gives the same bits. It needs a workspace on every device.
+ * It needs a workspace. Equal calls give equal bits; DK_CALL_INVARIANT does not cover splits.
  *
  * A gradient has the shape of its tensor, and is overwritten, not added to. Those of q, k, v and o
  * have q's dtype; the others may have any floating dtype. A raw gate's gradient is that of the raw

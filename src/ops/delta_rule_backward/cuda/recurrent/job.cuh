@@ -32,6 +32,7 @@ struct Plane {
   bool by_key_head = false;
   bool uniform = false;  // One value, four times over, stands for every channel.
 
+  __device__ __forceinline__ int64_t token_stride() const { return heads * width; }
   __device__ __forceinline__ bool has(int64_t channel) const {
     return data != nullptr && (uniform || channel < width);
   }
@@ -39,13 +40,29 @@ struct Plane {
     return data + (token * heads + (by_key_head ? head.key : head.value)) * width +
            (uniform ? 0 : channel);
   }
-  // Starts copying four channels to shared memory. What the plane lacks becomes `neutral`.
-  __device__ __forceinline__ void stage(float* to, int64_t token, Head head, int64_t channel,
-                                        bool has_token, float neutral) const {
-    if (has_token && has(channel)) return cuda::copy_async(to, at(token, head, channel), true);
-    const float fill[] = {neutral, neutral, neutral, neutral};
-    Four::pack(fill).store(to);
+};
+
+// Brings four channels of one head from a plane to shared memory, for any token from `first` on.
+class Feed {
+ public:
+  __device__ __forceinline__ Feed(const Plane& plane, int64_t first, Head head, int64_t channel)
+      : from_(plane.has(channel) ? plane.at(first, head, channel) : nullptr),
+        stride_(plane.token_stride()) {}
+
+  // Only starts the copy. What the plane lacks becomes `neutral`.
+  __device__ __forceinline__ void stage(float* to, int64_t t, float neutral,
+                                        bool has_token = true) const {
+    if (has_token && from_ != nullptr) {
+      cuda::copy_async(to, from_ + t * stride_, true);
+    } else {
+      const float fill[] = {neutral, neutral, neutral, neutral};
+      Four::pack(fill).store(to);
+    }
   }
+
+ private:
+  const float* from_;
+  int64_t stride_;
 };
 
 // One axis of the state S and of its gradient D. With the key axis on the left of each product:

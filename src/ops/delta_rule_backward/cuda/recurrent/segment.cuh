@@ -10,6 +10,7 @@
 #pragma once
 
 #include "ops/delta_rule_backward/cuda/recurrent/job.cuh"
+#include "platform/cuda/fetch.cuh"
 #include "platform/cuda/ptx_scatter.cuh"
 
 namespace dk::delta_rule::backward::recurrent {
@@ -100,18 +101,18 @@ class Segment {
   __device__ __forceinline__ void stage_axis(const Axis& axis, int64_t first, int count,
                                              float (Token::*member)[kCount][kWidth]) const {
     const int at = static_cast<int>(threadIdx.x) % (kWidth / 4) * 4;
+    const auto copy = [&](const Plane& plane, Term term) {
+      const Feed feed(plane, tile_.first, head_, first + at);
+      constexpr int kStep = kThreads / (kWidth / 4);
 #pragma unroll 1
-    for (int t = static_cast<int>(threadIdx.x) / (kWidth / 4); t < count;
-         t += kThreads / (kWidth / 4)) {
-      const auto copy = [&](const Plane& plane, Term term) {
-        plane.stage((tokens()[t].*member)[term] + at, tile_.first + t, head_, first + at,
-                    t < tile_.tokens, term == kDecay ? 1 : 0);
-      };
-      copy(axis.update, kUpdate);
-      copy(axis.query, kQuery);
-      copy(axis.erase, kErase);
-      if constexpr (kCount > kDecay) copy(axis.decay, kDecay);
-    }
+      for (int t = static_cast<int>(threadIdx.x) / (kWidth / 4); t < count; t += kStep) {
+        feed.stage((tokens()[t].*member)[term] + at, t, term == kDecay ? 1 : 0, t < tile_.tokens);
+      }
+    };
+    copy(axis.update, kUpdate);
+    copy(axis.query, kQuery);
+    copy(axis.erase, kErase);
+    if constexpr (kCount > kDecay) copy(axis.decay, kDecay);
   }
 
   __device__ __forceinline__ void stage(int64_t first_column, int count) const {
@@ -144,16 +145,20 @@ class Segment {
     if (!pool || slot == kNoSlot) return share;
     const int64_t row_stride = pool.stride[transposed_ ? 3 : 2];
     const int64_t column_stride = pool.stride[transposed_ ? 2 : 3];
-    cuda::with_element_type(pool.dtype, [&]<class T>(T) {
-      const T* matrix = pool.pointer<T>(slot, head_.value);
-      for_each([&](int i, int j) {
-        const int64_t row = first_row_ + row_ + i;
-        const int64_t column = first_column + column_of(j);
-        if (row < rows().size && column < columns().size) {
-          share.x[i][j] = to_float(matrix[row * row_stride + column * column_stride]);
-        }
-      });
+    const int64_t row = first_row_ + row_;
+    const int64_t column = first_column + column_of(0);
+    const int64_t corner =
+        pool.offset(slot, head_.value) + row * row_stride + column * column_stride;
+    const int own_rows = static_cast<int>(lesser<int64_t>(kRows, rows().size - row));
+    const int own_columns =
+        static_cast<int>(lesser<int64_t>(kBlockColumns, columns().size - column));
+    uint32_t bits[kRows][kColumns] = {};
+    for_each([&](int i, int j) {
+      const int step = column_of(j) - column_of(0);
+      if (i < own_rows && step < own_columns)
+        bits[i][j] = cuda::fetch(pool, corner + i * row_stride + step * column_stride);
     });
+    for_each([&](int i, int j) { share.x[i][j] = cuda::widen(pool.dtype, bits[i][j]); });
     return share;
   }
 
@@ -197,7 +202,7 @@ class Segment {
     const int64_t row = first_row_ + row_ + lane_ % kRows;
     const int count = out.has(row) ? tile_.tokens - run * kRun : 0;
     float* sums = count > 0 ? out.at(tile_.first + int64_t{run} * kRun, head_, row) : nullptr;
-    const int64_t stride = out.heads * out.width;
+    const int64_t stride = out.token_stride();
     float totals[kRun];
 #pragma unroll
     for (int t = 0; t < kRun; ++t) totals[t] = adds && t < count ? sums[t * stride] : 0;
