@@ -30,7 +30,7 @@ typedef struct dk_checkpoints {
 
 /* For prefill, decode and draft tokens alike, with C = 2 Hk K + Hv V:
  *
- *     q | k | v = silu(causal_conv(qkv))
+ *     q | k | v = silu(causal_conv(qkv)), in qkv's dtype
  *     o = delta_rule(q, k, v, g, beta), with q and k normalised
  *     y = gated_norm(o, z)
  *

@@ -4,8 +4,13 @@
 #include <numeric>
 #include <vector>
 
+#include "deltakern/runtime.h"
 #include "support/fixture.h"
 #include "support/mixer_server.h"
+
+#ifdef DK_CUDA_EMULATED
+#include "faults.h"
+#endif
 
 namespace dk::test {
 namespace {
@@ -78,10 +83,49 @@ TEST_P(Mixer, HeadsOfRealModels) {
     spec.slots = 3;
     spec.dtype = DK_BFLOAT16;
     with_server(spec, [](MixerServer& server) {
-      server.serve({{.slot = 1, .tokens = small() ? 9 : 300}, {.slot = 2, .tokens = 3}});
+      server.serve({{.slot = 1,
+                     .tokens = small()     ? 9
+                               : on_cuda() ? 300
+                                           : 40},
+                    {.slot = 2, .tokens = 3}});
       server.serve({{.slot = 1, .tokens = 2}, {.slot = 2, .tokens = 2}}, {.packed = false});
     });
   }
+}
+
+// Kernels share a group out differently for many sequences or many members.
+TEST_P(Mixer, LargeBatchesAndGroups) {
+  const int64_t count = small() ? 2 : 150;
+  for (const int64_t members : {4, 5}) {
+    const MixerCase spec = {
+        .value_heads = members, .key_dim = 8, .value_dim = 68, .capacity = 5, .slots = count};
+    with_servers(spec, [&](MixerServer& server) {
+      Requests requests(count);
+      for (int64_t n = 0; n < count; ++n) requests[n] = {.slot = count - 1 - n, .tokens = 2};
+      server.serve(requests);
+      requests[0].tokens = 7;
+      requests[1] = {.slot = requests[1].slot, .tokens = 5, .rejected = 1};
+      server.serve(requests);
+    });
+  }
+}
+
+TEST_P(Mixer, OffsetsPast32Bits) {
+  constexpr int64_t kHidden = int64_t{1}
+                              << 22;  // Slots of 768 elements: 12 GiB, and 4 GiB of histories
+  if (small() || !can_hold(kernel().device, size_t{20} << 30U)) GTEST_SKIP() << "it needs 20 GiB";
+  MixerServer server({.slots = 2}, kernel());
+  server.frame({{.slot = 1, .tokens = 9}, {.slot = 0}});
+  MixerCall far = server.call;
+  far.pools.state.hidden = far.pools.conv_state.hidden = kHidden;
+  far.read_slots = Tensor::of(DK_INT32, {kHidden + 1, kHidden});
+  const MixerOutcome outcome = far.run(kernel());
+  if (outcome.status == DK_ERROR_UNSUPPORTED) return;
+  count_as_checked();
+  server.run_framed();
+  EXPECT_EQ(bit_difference(outcome.y, server.call.y), "");
+  EXPECT_EQ(bit_difference(outcome.pools.state, server.call.pools.state), "");
+  EXPECT_EQ(bit_difference(outcome.pools.conv_state, server.call.pools.conv_state), "");
 }
 
 TEST_P(Mixer, WithoutStatesOrSlots) {
@@ -254,6 +298,28 @@ TEST_P(Mixer, FaultyIndices) {
     }
   }
 }
+
+#ifdef DK_CUDA_EMULATED
+TEST(MixerLaunches, AFailureOfAnyOneChangesNoState) {
+  MixerServer server({.capacity = 4}, {"mixer", "cuda_parts", "cuda", "", {DK_DEVICE_CUDA}});
+  server.serve({{.slot = 0, .tokens = 3}});
+  server.frame({{.slot = 0, .tokens = 9, .rejected = 1}, {.slot = 1}});
+  int failures = 0;
+  for (;; ++failures) {
+    emulator::fail_launches_after(failures);
+    const MixerOutcome outcome = server.call.run({"mixer", "", "cuda", "", {DK_DEVICE_CUDA}});
+    emulator::fail_launches_after(-1);
+    dk_reset_fallbacks();
+    if (outcome.status == DK_OK) break;
+    ASSERT_EQ(outcome.status, DK_ERROR_LAUNCH) << outcome.message;
+    EXPECT_EQ(bit_difference(outcome.pools.state, server.call.pools.state), "");
+    EXPECT_EQ(bit_difference(outcome.pools.conv_state, server.call.pools.conv_state), "");
+    EXPECT_EQ(bit_difference(outcome.journal, server.call.journal), "");
+  }
+  EXPECT_GE(failures, 5);
+  server.run_framed();
+}
+#endif
 
 TEST_P(MixerCommit, LeavesStatesThatStandAlone) {
   with_servers(

@@ -15,10 +15,14 @@ struct CUstream_st {  // NOLINT(readability-identifier-naming)
   cudaGraph_t capture = nullptr;
 };
 
+#include "faults.h"
+
 namespace {
 
 constexpr int kDefaultSharedBytes = 48 << 10;
 constexpr int kMaxSharedBytes = 227 << 10;
+
+int launches_left = -1;  // Set only while no other thread launches.
 
 thread_local cudaError_t last_error = cudaSuccess;
 
@@ -178,15 +182,21 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute /*attribu
   return cudaSuccess;
 }
 
+void dk::emulator::fail_launches_after(int launches) { launches_left = launches; }
+
 cudaError_t dk::emulator::launch(const cudaLaunchConfig_t& config, const void* kernel,
                                  const std::function<void()>& call) {
+  if (launches_left == 0) return refuse(cudaErrorInvalidValue);
+  if (launches_left > 0) --launches_left;
   const dim3 grid = config.gridDim;
   const dim3 block = config.blockDim;
   const size_t shared_bytes = config.dynamicSmemBytes;
-  if (!is_within(grid, {0x7fffffff, 65535, 65535}) || !is_within(block, {1024, 1024, 64}) ||
-      block.x * block.y * block.z > 1024) {
+  // A block's layers along z stand for the blocks of a cluster.
+  if (!is_within(grid, {0x7fffffff, 65535, 65535}) || !is_within(block, {1024, 1024, 8}) ||
+      block.x * block.y > 1024 || block.x * block.y * block.z > 2048) {
     return refuse(cudaErrorInvalidConfiguration);
   }
-  if (std::cmp_greater(shared_bytes, shared_limit(kernel))) return refuse(cudaErrorInvalidValue);
+  if (std::cmp_greater(shared_bytes / block.z, shared_limit(kernel)))
+    return refuse(cudaErrorInvalidValue);
   return submit(config.stream, [=] { run_grid(grid, block, shared_bytes, call); });
 }

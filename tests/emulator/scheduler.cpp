@@ -15,7 +15,7 @@
 namespace dk::emulator {
 namespace {
 
-constexpr int kMaxThreads = 1024;
+constexpr int kMaxThreads = 2048;  // Of a cluster
 constexpr int kMaxWarps = kMaxThreads / kLanes;
 
 struct Thread {

@@ -9,8 +9,11 @@ namespace {
 // clang-format off
 constexpr Row* kTable[] = {
 #ifdef DK_WITH_CUDA
+    &row<kCudaStep>,
+    &row<kCudaParts>,
     &row<kCudaGeneral>,
 #endif
+    &row<kCpuParts>,
     &row<kCpuGeneral>,
     &row<kReference>,
 };
@@ -21,6 +24,7 @@ constinit BuiltInRow<Problem> commit_row{&kKernel};
 
 constexpr Row* kCommitTable[] = {
 #ifdef DK_WITH_CUDA
+    &commit_row<kCudaStep>,
     &commit_row<kCudaGeneral>,
 #endif
     &commit_row<kCpuGeneral>,

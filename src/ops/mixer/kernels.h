@@ -10,12 +10,17 @@ struct Op;
 
 namespace dk::mixer {
 
+extern const Kernel<Problem> kCudaStep;
+extern const Kernel<Problem> kCudaParts;
 extern const Kernel<Problem> kCudaGeneral;
+extern const Kernel<Problem> kCpuParts;
 extern const Kernel<Problem> kCpuGeneral;
 extern const Kernel<Problem> kReference;
 
 // Zeroes the outputs of packed tokens that belong to no sequence, on the host.
 void zero_gaps(const Problem& p);
+// The same, and those of padding sequences.
+void zero_unused_outputs(const Problem& p);
 
 // The ops' names and tables, for dispatch.
 extern Op op;

@@ -50,16 +50,27 @@ void run_reference(const Problem& p, const Context& context) {
   (context.invariant ? run_general : run_as<double>)(p, context);
 }
 
+void zero_rows(const delta_rule::Problem& rule, int64_t batch, TokenRange tokens) {
+  const int64_t heads = rule.value_heads;
+  for (int64_t row = tokens.begin * heads; row < tokens.end * heads; ++row) {
+    for (int64_t j = 0; j < rule.value_dim; ++j) {
+      rule.o.store(rule.o.offset(batch, row / heads, row % heads, j), 0.0F);
+    }
+  }
+}
+
 }  // namespace
 
 void zero_gaps(const Problem& p) {
-  const delta_rule::Problem& rule = p.rule;
-  for (const TokenRange gap : {rule.sequences.leading_gap(), rule.sequences.trailing_gap()}) {
-    for (int64_t row = gap.begin * rule.value_heads; row < gap.end * rule.value_heads; ++row) {
-      for (int64_t j = 0; j < rule.value_dim; ++j) {
-        rule.o.store(rule.o.offset(0, row / rule.value_heads, row % rule.value_heads, j), 0.0F);
-      }
-    }
+  zero_rows(p.rule, 0, p.rule.sequences.leading_gap());
+  zero_rows(p.rule, 0, p.rule.sequences.trailing_gap());
+}
+
+void zero_unused_outputs(const Problem& p) {
+  zero_gaps(p);
+  for (int64_t n = 0; n < p.rule.sequences.count; ++n) {
+    const Sequence s = p.rule.sequences[n];
+    if (s.padding) zero_rows(p.rule, s.batch, {s.begin, s.begin + s.length});
   }
 }
 

@@ -22,12 +22,23 @@ struct Turn : Sequence {
   [[nodiscard]] DK_INLINE int64_t entries() const { return logs ? first_entry() + length : 0; }
 };
 
+// What decides the course of a turn.
+struct TurnRules {
+  DK_INLINE explicit TurnRules(const Problem& p)
+      : capacity(p.capacity),
+        longest_logged(p.journal && !p.commits ? p.capacity : -1),
+        longest_spread(p.slots_per_sequence),
+        longest_kept(p.handover.limit) {}
+
+  int64_t capacity, longest_logged, longest_spread, longest_kept;
+};
+
 // `stored` is the count in the read slot's journal. Both numbers are 0 if that is not read.
-DK_INLINE Turn make_turn(const Problem& p, const Sequence& sequence, float stored,
+DK_INLINE Turn make_turn(const TurnRules& rules, const Sequence& sequence, float stored,
                          int64_t rejected) {
   Turn turn = {sequence};
   if (sequence.padding) return turn;
-  const bool sound = stored >= 0 && stored <= static_cast<float>(p.capacity);
+  const bool sound = stored >= 0 && stored <= static_cast<float>(rules.capacity);
   const int64_t count = sound ? static_cast<int32_t>(stored) : 0;
   if (!sound || rejected < 0 || rejected > count) {
     turn.read_slot = turn.write_slot = kNoSlot;
@@ -36,11 +47,11 @@ DK_INLINE Turn make_turn(const Problem& p, const Sequence& sequence, float store
     return turn;
   }
   turn.pending = count - rejected;
-  turn.logs = p.journal && !p.commits && turn.length <= p.capacity && turn.write_slot != kNoSlot;
-  turn.folds =
-      turn.logs && (turn.read_slot != turn.write_slot || turn.pending + turn.length > p.capacity);
-  turn.spreads = turn.length > 0 && turn.length <= p.slots_per_sequence;
-  turn.handed_over = turn.length > p.handover.limit;
+  turn.logs = turn.length <= rules.longest_logged && turn.write_slot != kNoSlot;
+  turn.folds = turn.logs &&
+               (turn.read_slot != turn.write_slot || turn.pending + turn.length > rules.capacity);
+  turn.spreads = turn.length > 0 && turn.length <= rules.longest_spread;
+  turn.handed_over = turn.length > rules.longest_kept;
   return turn;
 }
 
@@ -50,18 +61,24 @@ DK_INLINE int64_t count_offset(const Problem& p, int64_t slot, int64_t group) {
 
 DK_INLINE Turn turn_of(const Problem& p, int64_t n, int64_t group) {
   const Sequence sequence = p.rule.sequences[n];
-  if (!p.journal || sequence.read_slot == kNoSlot) return make_turn(p, sequence, 0, 0);
-  return make_turn(p, sequence, p.journal.load<float>(count_offset(p, sequence.read_slot, group)),
+  if (!p.journal || sequence.read_slot == kNoSlot) return make_turn(TurnRules(p), sequence, 0, 0);
+  return make_turn(TurnRules(p), sequence,
+                   p.journal.load<float>(count_offset(p, sequence.read_slot, group)),
                    p.rejected ? p.rejected.load_integer(p.rejected.offset(n)) : 0);
 }
 
 // The slot for the states after token t of a turn that spreads, or kNoSlot.
-DK_INLINE int64_t token_slot(const Problem& p, int64_t n, int64_t t, int32_t& faults) {
-  const int64_t slot = p.token_slots.load_integer(p.token_slots.offset(n, t));
-  if (slot < p.rule.sequences.first_valid_slot) return kNoSlot;
-  if (slot < p.rule.sequences.final_slots) return slot;
+DK_INLINE int64_t token_slot(const View<2>& token_slots, const Sequences& sequences, int64_t n,
+                             int64_t t, int32_t& faults) {
+  const int64_t slot = token_slots.load_integer(token_slots.offset(n, t));
+  if (slot < sequences.first_valid_slot) return kNoSlot;
+  if (slot < sequences.final_slots) return slot;
   faults |= DK_FLAG_BAD_SLOT;
   return kNoSlot;
+}
+
+DK_INLINE int64_t token_slot(const Problem& p, int64_t n, int64_t t, int32_t& faults) {
+  return token_slot(p.token_slots, p.rule.sequences, n, t, faults);
 }
 
 // A sequence's checkpoints. A faulty one ends the list.
@@ -94,6 +111,14 @@ class CheckpointList {
   const Checkpoints& all_;
   int64_t n_;
 };
+
+// The convolution's output has the dtype of qkv in every kernel, as it has between separate ops.
+// So a token has the same q, k and v in prefill as in decode.
+template <class Real>
+DK_INLINE Real rounded(dk_dtype dtype, Real x) {
+  if (dtype == DK_BFLOAT16) return to_float(from_float<BFloat16>(static_cast<float>(x)));
+  return dtype == DK_FLOAT16 ? to_float(from_float<Float16>(static_cast<float>(x))) : x;
+}
 
 // S <- decay S + key update, for one element. Replaying an entry gives the bits of its token.
 template <class Real>

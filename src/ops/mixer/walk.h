@@ -82,7 +82,7 @@ class Walk {
       for (int64_t w = 0; w < p_.width; ++w) {
         sum += at(p_.conv_weight, channel, w) * input(c, t - p_.width + 1 + w);
       }
-      mixed_[c] = sum * delta_rule::sigmoid(sum);
+      mixed_[c] = rounded(p_.qkv.dtype, sum * delta_rule::sigmoid(sum));
       log(t, p_.entry.inputs + c, input(c, t));
     });
     team_.each(2, [&](int64_t which) {

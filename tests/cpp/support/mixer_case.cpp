@@ -4,6 +4,7 @@
 #include <list>
 #include <stdexcept>
 
+#include "core/dtype.h"
 #include "core/error.h"
 #include "deltakern/causal_conv.h"
 #include "support/cuda.h"
@@ -283,7 +284,7 @@ MixerOutcome MixerCall::launch(const KernelRow& kernel, bool commits) const {
 std::vector<double> MixerCall::by_parts(int64_t token, MixerStates& states) const {
   const dk_call options = {.struct_size = sizeof(options), .backend = "reference"};
   Views views;
-  const std::vector<double> mixed(spec.channels());
+  std::vector<double> mixed(spec.channels());
   std::vector<double> row(spec.value_heads * spec.value_dim);
   const dk_tensor* history = views.whole(states.conv_state);
   const dk_causal_conv_args conv = {.struct_size = sizeof(conv),
@@ -295,6 +296,7 @@ std::vector<double> MixerCall::by_parts(int64_t token, MixerStates& states) cons
                                     .final_state = history,
                                     .activation = DK_ACTIVATION_SILU};
   require_ok(dk_causal_conv(&conv, &options));
+  if (size_of(spec.dtype) == 2) round_to(spec.dtype, mixed);
 
   const int64_t keys = spec.key_heads * spec.key_dim;
   const Integers key_shape = {1, 1, spec.key_heads, spec.key_dim};

@@ -257,6 +257,7 @@ bool keys_are_dense(const Problem& p) { return moves_in_quads(p, 2, p.key_dim); 
 Verdict supports(const Problem& p, const Context& context) {
   const Sequences& sequences = p.sequences;
   if (context.invariant) return declines("its bits differ from those of longer calls");
+  if (!p.o) return declines("there are no outputs");
   if (p.key_dim > kMaxKeyDim) return declines("K is above 256");
   if (sequences.count == 0) return declines("there are no sequences");
   if (greater(greater(sequences.count, p.value_heads), p.value_dim) > cuda::kMaxGridYZ) {

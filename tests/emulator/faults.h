@@ -1,0 +1,9 @@
+// Makes the emulated runtime misbehave, for tests of what the library then does.
+#pragma once
+
+namespace dk::emulator {
+
+// After this many more launches, every launch fails. A negative number ends that.
+void fail_launches_after(int launches);
+
+}  // namespace dk::emulator
