@@ -107,6 +107,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.filterwarnings("error::deltakern.FallbackWarning")
 @pytest.mark.parametrize("op", [*OPS, "channel first"])
 def test_any_incoming_gradient_takes_the_kernel_of_a_dense_one(device, op, launches):
     if op == "channel first":
