@@ -46,7 +46,7 @@ class ChannelGradients {
     }
 #pragma unroll 1
     for (int64_t t = begin; t < end; ++t) store_input(t, grad_inputs[t - begin]);
-    if (sums != nullptr) add_terms(first_output, end, grad_sums + (first_output - begin), sums);
+    if (sums != nullptr && end > 0) add_terms(begin, end, grad_sums, sums);
   }
 
  private:
@@ -78,10 +78,10 @@ class ChannelGradients {
   __device__ __forceinline__ void add_terms(int64_t begin, int64_t end, const float* grad_sums,
                                             float* sums) const {
 #pragma unroll 1
-    for (int64_t sum = 0; sum <= p_.forward.width && begin < end; ++sum) {
+    for (int64_t sum = 0; sum <= p_.forward.width; ++sum) {
       float total = 0;
 #pragma unroll 1
-      for (int64_t output = begin; output < end; ++output) {
+      for (int64_t output = greater<int64_t>(begin, 0); output < end; ++output) {
         const int64_t id = id_of(output);
         const int64_t source = output - greater<int64_t>(sum - 1, 0);
         if (!has_output(id) || id_of(source) != id) continue;
