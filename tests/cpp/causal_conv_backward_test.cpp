@@ -152,6 +152,15 @@ TEST_P(CausalConvBackward, RowsAtEveryPairOfAlignments) {
   }
 }
 
+// More tokens, and more rows, than a GPU has tasks: tiles grow, and a task takes several.
+TEST_P(CausalConvBackward, LargeTilesAndSeveralOfThem) {
+  if (small()) GTEST_SKIP() << "too many tokens for an emulator or a sanitizer";
+  for (const Layout layout : kBothLayouts) {
+    check_shared(Backward({DK_BFLOAT16, 4, 4, layout, layout, {.rows = 1100, .tokens = 75}}));
+    check_shared(Backward({DK_BFLOAT16, 4, 4, layout, layout, Batch::packed(Integers(1100, 75))}));
+  }
+}
+
 // Each of these terms is positive, so a long running sum in float32 would drift.
 TEST_P(CausalConvBackward, LargeSumsOverTokens) {
   if (small()) GTEST_SKIP() << "too many tokens for an emulator or a sanitizer";

@@ -4,25 +4,20 @@
 // shared memory.
 //
 // Vectors are placed so that the stores to grad_x are aligned. Those that are not aligned in
-// another tensor, or cross an end of the sequence, move element by element, with zeros outside.
+// another tensor, or cross an end of the row, move element by element, with zeros outside.
 #include <cstdint>
 
-#include "ops/causal_conv_backward/cuda/parts.cuh"
+#include "ops/causal_conv_backward/cuda/tuned.cuh"
 #include "ops/causal_conv_backward/kernels.h"
 #include "platform/cuda/ptx_copy.cuh"
 
 namespace dk::causal_conv::backward {
 namespace {
 
-constexpr int kWarps = 4;    // Of a block, each with its own channel
-constexpr int kMargin = 16;  // At least two vectors
-
-struct FirstGrid {
-  int tile_tokens;  // A whole number of vectors
-  int64_t tiles;
-  int64_t groups;  // Of channels
-  int64_t parts;
-};
+constexpr int kWarps = 4;                    // Of a block, each with its own channel
+constexpr int kResidentBlocks = 6;           // Of a multiprocessor
+constexpr int kStages = 2;                   // Four or eight were no faster on an H200.
+constexpr int kMargin = MaskTable::kMargin;  // At least two vectors
 
 // One channel of a tensor. Positions count from a tile's first token, and [begin, end) may be used.
 template <class T>
@@ -82,22 +77,21 @@ struct RowStage {
 };
 
 // A warp's part of a tile. With kExtras, each position has a mask.
-template <class T, bool kExtras, int kStages>
+template <class T, bool kExtras>
 class RowWalk {
  public:
-  __device__ __forceinline__ RowWalk(const Problem& p, const Tile& tile, int tile_tokens,
+  __device__ __forceinline__ RowWalk(const Problem& p, const RowTile& tile, int tile_tokens,
                                      int64_t channel)
       : p_(p) {
-    const Sequence& sequence = tile.sequence;
     const auto row = [&](const View<3>& view) {
-      return view.pointer<T>(sequence.batch, sequence.begin + tile.begin, channel);
+      return view.pointer<T>(tile.batch, tile.begin, channel);
     };
-    const auto length =
-        static_cast<int>(lesser<int64_t>(sequence.length - tile.begin, tile_tokens + kMargin));
+    const auto length = static_cast<int>(
+        lesser<int64_t>(p.forward.sequences.tokens - tile.begin, tile_tokens + kMargin));
     origin_ = -misalignment(row(p.grad_x ? p.grad_x : p.forward.x), 16);
     own_end_ = length <= tile_tokens ? length : origin_ + tile_tokens;
     end_ = lesser(length, own_end_ + kSize);
-    const int begin = tile.begin == 0 ? first_tuned_token(p) : origin_;
+    const int begin = tile.begin > 0 ? origin_ : kExtras ? 0 : first_tuned_token(p);
     x_ = {row(p.forward.x), origin_, tile.begin == 0 ? 0 : -kMargin, end_};
     grad_y_ = {row(p.grad_y), origin_, begin, end_};
     grad_x_ = {row(p.grad_x), origin_, begin, own_end_};
@@ -108,7 +102,7 @@ class RowWalk {
   __device__ __forceinline__ void run(const FilterBits& filter_bits, RowStage<T>* ring,
                                       const uint8_t* masks, float (&sums)[kMaxSums]) {
     const int last = ceil_div(end_ - origin_, int{kStepTokens}) - 1;
-#pragma unroll 1
+#pragma unroll
     for (int ahead = 0; ahead < kStages - 1; ++ahead) copy(last - ahead, ring);
     const Filter filter = Filter::of(p_.forward.weight.dtype, p_.forward.bias.dtype, filter_bits);
 #pragma unroll 1
@@ -195,50 +189,28 @@ class RowWalk {
   float carry_[kHalo] = {};  // What lane 0 passes on to the next step's last lane.
 };
 
-// From kMargin positions before a tile to twice that after it.
-DK_INLINE int mask_count(const FirstGrid& grid) { return grid.tile_tokens + 3 * kMargin; }
-
-__device__ __forceinline__ void write_masks(const Problem& p, const FirstGrid& grid,
-                                            const Tile& tile, uint8_t* masks) {
-  const Sequence& sequence = tile.sequence;
-  const auto count = static_cast<int>(
-      lesser<int64_t>(mask_count(grid), sequence.length - tile.begin + 2 * kMargin));
-  __syncthreads();
-#pragma unroll 1
-  for (auto i = static_cast<int>(threadIdx.x); i < count; i += kWarps * kWarpSize) {
-    const int64_t t = tile.begin - kMargin + i;
-    const bool used = t >= first_tuned_token(p) && t < sequence.length && !sequence.padding;
-    masks[i] = used ? tap_mask(p.forward, sequence, t) & taps_of(p.forward.width) : 0;
-  }
-  __syncthreads();
-}
-
-template <class T, bool kExtras, int kStages>
-__global__ void __launch_bounds__(kWarps* kWarpSize, kExtras ? 4 : 6)
-    channel_first_kernel(const __grid_constant__ Problem p, const __grid_constant__ FirstGrid grid,
-                         float* workspace) {
+template <class T, bool kExtras>
+__global__ void __launch_bounds__(kWarps* kWarpSize,
+                                  kExtras ? kResidentBlocks - 1 : kResidentBlocks)
+    channel_first_kernel(const __grid_constant__ Problem p, const __grid_constant__ RowTiles tiles,
+                         MaskTable table, float* workspace) {
   cuda::wait_for_previous_grid();
   cuda::allow_next_grid();
-  const auto parts = static_cast<uint32_t>(grid.parts);
+  const auto parts = static_cast<uint32_t>(tiles.parts);
   const uint32_t part = blockIdx.x % parts;
   const int64_t channel = int64_t{blockIdx.x / parts} * kWarps + threadIdx.x / kWarpSize;
-  const bool has_channel = channel < p.forward.channels;
+  if (channel >= p.forward.channels) return;
   FilterBits filter_bits;
-  if (has_channel) filter_bits.fetch(p.forward, channel);
+  filter_bits.fetch(p.forward, channel);
   float sums[kMaxSums] = {};
-  auto* rings = cuda::dynamic_shared<RowStage<T>>();
-  auto* masks = reinterpret_cast<uint8_t*>(rings + kWarps * kStages);
+  RowStage<T>* ring = cuda::dynamic_shared<RowStage<T>>() + threadIdx.x / kWarpSize * kStages;
 #pragma unroll 1
-  for (int64_t number = part; number < grid.tiles; number += parts) {
-    const Tile tile = find_tile(p.forward.sequences, number, grid.tile_tokens);
-    if (tile.empty()) continue;
-    if constexpr (kExtras) write_masks(p, grid, tile, masks);
-    if (!has_channel) continue;
-    RowWalk<T, kExtras, kStages> walk(p, tile, grid.tile_tokens, channel);
-    walk.run(filter_bits, rings + threadIdx.x / kWarpSize * kStages,
-             kExtras ? masks + kMargin : nullptr, sums);
+  for (int64_t number = part; number < tiles.count; number += parts) {
+    const RowTile tile = tiles.at(p, number);
+    RowWalk<T, kExtras> walk(p, tile, static_cast<int>(tiles.tokens), channel);
+    walk.run(filter_bits, ring, kExtras ? table.row(p, tile.batch) + tile.begin : nullptr, sums);
   }
-  if (!has_channel || !p.sums_over_tokens()) return;
+  if (!p.sums_over_tokens()) return;
   cuda::warp_sums<kWarpSize>(sums);
 #pragma unroll
   for (int sum = 0; sum < kMaxSums; ++sum) {
@@ -248,29 +220,25 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kExtras ? 4 : 6)
   }
 }
 
-FirstGrid make_row_grid(const Problem& p, const Context& context, int tile_tokens,
-                        int64_t blocks_per_multiprocessor) {
-  const int64_t tiles = p.forward.sequences.tile_count(tile_tokens);
-  const int64_t groups = ceil_div<int64_t>(p.forward.channels, kWarps);
-  return {tile_tokens, tiles, groups,
-          part_count(context, tiles, groups, blocks_per_multiprocessor)};
+int64_t row_groups(const Problem& p) { return ceil_div<int64_t>(p.forward.channels, kWarps); }
+
+// Long tiles are best, but a few waves of blocks even out the multiprocessors' work.
+RowTiles row_tiles(const Problem& p, const Context& context, int64_t waves = 4) {
+  const int64_t step = kWarpSize * int64_t{16} / size_of(p.forward.x.dtype);
+  return {p,
+          {.step = step, .halo = kMargin, .overhead = 2 * step},
+          parts_to_fill(context, row_groups(p), waves * kResidentBlocks)};
 }
 
-FirstGrid row_grid(const Problem& p, const Context& context) {
-  constexpr int kTileTokens = 2048;
-  constexpr int64_t kBlocksPerMultiprocessor = 128;
-  return make_row_grid(p, context, kTileTokens, kBlocksPerMultiprocessor);
-}
-
-template <class T, bool kExtras, int kStages = 4>
-void launch_channel_first(const Problem& p, const Context& context, const FirstGrid& grid) {
-  const int64_t shared_bytes =
-      sizeof(RowStage<T>) * kWarps * kStages + (kExtras ? mask_count(grid) : 0);
-  cuda::launch<channel_first_kernel<T, kExtras, kStages>>(
+template <class T, bool kExtras>
+void launch_channel_first(const Problem& p, const Context& context, const RowTiles& tiles) {
+  constexpr int64_t kSharedBytes = sizeof(RowStage<T>) * kWarps * kStages;
+  const MaskTable table = start_tuned(p, context, tiles);
+  cuda::launch<channel_first_kernel<T, kExtras>>(
       context,
-      {grid.groups * grid.parts, int64_t{kWarps} * kWarpSize, shared_bytes, /*overlap=*/true}, p,
-      grid, static_cast<float*>(context.workspace));
-  finish_tuned(p, context, grid.parts);
+      {row_groups(p) * tiles.parts, int64_t{kWarps} * kWarpSize, kSharedBytes, /*overlap=*/true}, p,
+      tiles, table, static_cast<float*>(context.workspace));
+  finish_tuned(p, context, tiles.parts);
 }
 
 Verdict supports(const Problem& p, const Context& /*context*/) {
@@ -286,15 +254,14 @@ Verdict supports(const Problem& p, const Context& /*context*/) {
 }
 
 size_t workspace_bytes(const Problem& p, const Context& context) {
-  return tuned_workspace_bytes(p, context, row_grid(p, context).parts);
+  return tuned_workspace_bytes(p, context, row_tiles(p, context));
 }
 
 void run(const Problem& p, const Context& context) {
-  const causal_conv::Problem& f = p.forward;
-  const bool extras = f.seq_idx || f.sequences.read_slots || p.grad_residual;
-  with_variant(f.x.dtype, extras, [&]<class T, bool kExtras>(Variant<T, kExtras>) {
-    launch_channel_first<T, kExtras>(p, context, row_grid(p, context));
-  });
+  with_variant(p.forward.x.dtype, MaskTable::is_needed(p),
+               [&]<class T, bool kExtras>(Variant<T, kExtras>) {
+                 launch_channel_first<T, kExtras>(p, context, row_tiles(p, context));
+               });
 }
 
 }  // namespace

@@ -6,27 +6,18 @@
 // memory. A thread reads only what it copied there itself.
 #include <cstdint>
 
-#include "ops/causal_conv_backward/cuda/parts.cuh"
+#include "ops/causal_conv_backward/cuda/tuned.cuh"
 #include "ops/causal_conv_backward/kernels.h"
 #include "platform/cuda/ptx_copy.cuh"
 
 namespace dk::causal_conv::backward {
 namespace {
 
-constexpr int kMostThreads = 256;
-constexpr int kChannels = 4;  // Of a thread
-
-constexpr int kBatch = 4;  // The tokens of a stage
-
-// A block has `rows` rows of `columns` threads. Its rows take different tiles of the same channels.
-struct LastGrid {
-  int columns;
-  int rows;
-  int64_t tile_tokens;
-  int64_t tiles;
-  int64_t groups;  // Of channels
-  int64_t parts;
-};
+constexpr int kMostThreads = 128;
+constexpr int kResidentThreads = 512;  // Of a multiprocessor
+constexpr int kChannels = 4;           // Of a thread
+constexpr int kBatch = 4;              // The tokens of a stage
+constexpr int kStages = 2;             // Three or four were no faster on an H200.
 
 // A warp's inputs for one batch.
 template <class T>
@@ -35,23 +26,23 @@ struct Stage {
   cuda::Vector<T, kChannels> grad_y[kBatch][kWarpSize];
 };
 
-// The tokens [begin, end) of a sequence. Step s takes the output `last - s`.
+// The walk of a tile. Step s takes the output `last - s`.
 struct Steps {
-  __device__ __forceinline__ Steps(const Sequence& sequence, int64_t begin, int64_t end)
-      : sequence(sequence),
-        last(end + kHalo - 1),
-        count(static_cast<int>(end - begin) + kHalo),
-        first(static_cast<int>(greater<int64_t>(last + 1 - sequence.length, 0))),
-        inputs(static_cast<int>(lesser<int64_t>(end, count))) {}
+  __device__ __forceinline__ Steps(const Problem& p, const RowTile& tile, MaskTable table)
+      : batch(tile.batch),
+        last(tile.end + kHalo - 1),
+        table(table.data != nullptr ? table.row(p, tile.batch) : nullptr),
+        count(static_cast<int>(tile.end - tile.begin) + kHalo),
+        first(static_cast<int>(greater<int64_t>(last + 1 - p.forward.sequences.tokens, 0))),
+        inputs(static_cast<int>(lesser<int64_t>(tile.end, count))) {}
 
   // Lane s gets the masks of the batch that starts at step `from + s`, side by side.
-  [[nodiscard]] __device__ __forceinline__ uint32_t masks(const causal_conv::Problem& p,
-                                                          int from) const {
+  [[nodiscard]] __device__ __forceinline__ uint32_t masks(int64_t width, int from) const {
     const int step = from + lane();
     uint32_t masks = 0;
-    if (step >= first && step < count && !sequence.padding) {
+    if (step >= first && step < count) {
       const int64_t output = last - step;
-      masks = tap_mask(p, sequence, output) & taps_of(lesser(p.width, output + 1));
+      masks = table != nullptr ? table[output] : taps_of(lesser(width, output + 1));
     }
 #pragma unroll
     for (int span = 1; span < kBatch; span *= 2) {
@@ -60,14 +51,15 @@ struct Steps {
     return masks;
   }
 
-  const Sequence& sequence;
+  int64_t batch;
   int64_t last;
+  const uint8_t* table;
   int count;
-  int first;   // The first whose output lies in the sequence.
+  int first;   // The first whose output lies in the row.
   int inputs;  // The number of those whose oldest input does.
 };
 
-template <class T, int kStages>
+template <class T>
 class ChannelWalk {
  public:
   // Lanes past the last channel repeat it and store nothing, as the whole warp finds the masks.
@@ -96,7 +88,7 @@ class ChannelWalk {
       cuda::close_copy_group();
     };
     constexpr int kAhead = (kStages - 1) * kBatch;
-#pragma unroll 1
+#pragma unroll
     for (int from = 0; from < kAhead; from += kBatch) copy_batch(from);
     Vector halo[kHalo] = {};
 #pragma unroll
@@ -110,24 +102,30 @@ class ChannelWalk {
 #pragma unroll 1
     for (int from = 0; from < steps.count; from += kBatch) {
       copy_batch(from + kAhead);
-      if (from % kWarpSize == 0) all_masks = steps.masks(p_.forward, from);
+      if (from % kWarpSize == 0) all_masks = steps.masks(p_.forward.width, from);
       const uint32_t masks = __shfl_sync(cuda::kAllLanes, all_masks, from);
       cuda::wait_for_copy_groups<kStages - 1>();
       if (p_.grad_residual && stores_) write_residual(steps, from, masks);
-      // The first call is compiled without masks, and has a quarter fewer instructions.
-      if (masks == kAllMasks && from > 0) {
-        take_batch(grad_x, from, kAllMasks, 0, kBatch);
+      // The usual case is compiled without masks or branches, so that its tokens overlap.
+      const dk_activation activation = p_.forward.activation;
+      if (masks == kAllMasks && from > 0 && activation == DK_ACTIVATION_SILU) {
+        take_batch(grad_x, from, DK_ACTIVATION_SILU, kAllMasks, 0, kBatch);
       } else {
-        take_batch(grad_x, from, masks, from > 0 ? 0 : kHalo, steps.count - from);
+        take_batch(grad_x, from, activation, masks, from > 0 ? 0 : kHalo, steps.count - from);
       }
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ cuda::Vector<float> sums(int sum) const {
-    float values[kChannels];
+  __device__ __forceinline__ void write_sums(float* workspace, int64_t part) const {
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) values[c] = sums_[c][sum];
-    return cuda::Vector<float>::pack(values);
+    for (int sum = 0; sum < kMaxSums; ++sum) {
+      if (!stores_ || sum > p_.forward.width) break;
+      float values[kChannels];
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) values[c] = sums_[c][sum];
+      cuda::Vector<float>::pack(values).store_global(
+          &partial_sum(p_, workspace, part, sum, channel_));
+    }
   }
 
  private:
@@ -147,8 +145,7 @@ class ChannelWalk {
 
   [[nodiscard]] __device__ __forceinline__ Column column(const View<3>& view, const Steps& steps,
                                                          int shift = 0) const {
-    const int64_t token = steps.sequence.begin + steps.last + shift;
-    return {view.pointer<T>(steps.sequence.batch, token, channel_),
+    return {view.pointer<T>(steps.batch, steps.last + shift, channel_),
             static_cast<int32_t>(view.stride[1]) * -int32_t{sizeof(T)}};
   }
 
@@ -167,13 +164,15 @@ class ChannelWalk {
   }
 
   // The batch's steps [begin, end) belong to the tile.
-  __device__ __forceinline__ void take_batch(const Column& grad_x, int from, uint32_t masks,
-                                             int begin, int end) {
+  __device__ __forceinline__ void take_batch(const Column& grad_x, int from,
+                                             dk_activation activation, uint32_t masks, int begin,
+                                             int end) {
     const Stage<T>& stage = stage_of(from);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       slide(Vector(stage.x[i][lane()]));
-      const Vector result = take(stage.grad_y[i][lane()], masks >> i * kMaxTaps, i >= begin);
+      const Vector result =
+          take(stage.grad_y[i][lane()], activation, masks >> i * kMaxTaps, i >= begin);
       if (p_.grad_x && stores_ && i >= begin && i < end) result.store_global(grad_x[from + i]);
     }
   }
@@ -193,13 +192,14 @@ class ChannelWalk {
   }
 
   // Takes the output at the windows' newest token, which completes that token's gradient.
-  __device__ __forceinline__ Vector take(const Vector grad_y, TapMask mask, bool is_own) {
+  __device__ __forceinline__ Vector take(const Vector grad_y, dk_activation activation,
+                                         TapMask mask, bool is_own) {
     float sums[kChannels];
     float grads[kChannels];
     grad_y.unpack(grads);
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) sums[c] = filters_[c].apply(inputs_[c] + kHalo, mask);
-    differentiate(p_.forward.activation, sums, grads);
+    differentiate(activation, sums, grads);
     float result[kChannels];
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
@@ -220,86 +220,50 @@ class ChannelWalk {
   float grad_inputs_[kChannels][kMaxTaps] = {};
 };
 
-// Adds up the sums of the block's rows.
-template <class Walk>
-__device__ __forceinline__ void write_sums(const Problem& p, const LastGrid& grid, const Walk& walk,
-                                           float* workspace) {
-  const int channels = grid.columns * kChannels;
-  const int threads = grid.columns * grid.rows;
-  const auto thread = static_cast<int>(threadIdx.y * grid.columns + threadIdx.x);
-  auto* shared = cuda::dynamic_shared<float>();  // [sum, row, channel]
-  __syncthreads();                               // It takes the place of the rings.
-#pragma unroll
-  for (int sum = 0; sum < kMaxSums; ++sum) {
-    walk.sums(sum).store(shared + (sum * threads + thread) * kChannels);
-  }
-  __syncthreads();
-  const int64_t first = int64_t{blockIdx.x} * channels;
-#pragma unroll 1
-  for (int i = thread; i < (1 + p.forward.width) * channels; i += threads) {
-    const int sum = i / channels;
-    const int c = i % channels;
-    float total = 0;
-    for (int row = 0; row < grid.rows; ++row)
-      total += shared[(sum * grid.rows + row) * channels + c];
-    if (first + c < p.forward.channels)
-      partial_sum(p, workspace, blockIdx.y, sum, first + c) = total;
-  }
-}
-
-template <class T, int kStages>
-__global__ void __launch_bounds__(kMostThreads, 2)
-    channel_last_kernel(const __grid_constant__ Problem p, const __grid_constant__ LastGrid grid,
-                        bool dense_weights, float* workspace) {
+template <class T>
+__global__ void __launch_bounds__(kMostThreads, kResidentThreads / kMostThreads)
+    channel_last_kernel(const __grid_constant__ Problem p, const __grid_constant__ RowTiles tiles,
+                        MaskTable table, bool dense_weights, float* workspace) {
   cuda::wait_for_previous_grid();
   cuda::allow_next_grid();
-  const int64_t channel = (int64_t{blockIdx.x} * grid.columns + threadIdx.x) * kChannels;
-  const uint32_t warp = (threadIdx.y * grid.columns + threadIdx.x) / kWarpSize;
-  ChannelWalk<T, kStages> walk(p, channel, dense_weights,
-                               cuda::dynamic_shared<Stage<T>>() + warp * kStages);
+  const int64_t channel = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * kChannels;
+  if (channel - int64_t{lane()} * kChannels >= p.forward.channels) return;
+  ChannelWalk<T> walk(p, channel, dense_weights,
+                      cuda::dynamic_shared<Stage<T>>() + threadIdx.x / kWarpSize * kStages);
 #pragma unroll 1
-  for (int64_t number = blockIdx.y * grid.rows + threadIdx.y; number < grid.tiles;
-       number += grid.parts * grid.rows) {
-    const Tile tile = find_tile(p.forward.sequences, number, grid.tile_tokens);
-    const int64_t begin = greater<int64_t>(tile.begin, first_tuned_token(p));
-    const int64_t end = lesser(tile.begin + grid.tile_tokens, tile.sequence.length);
-    if (begin < end) walk.run(Steps(tile.sequence, begin, end));
+  for (int64_t number = blockIdx.y; number < tiles.count; number += tiles.parts) {
+    RowTile tile = tiles.at(p, number);
+    if (table.data == nullptr) tile.begin = greater<int64_t>(tile.begin, first_tuned_token(p));
+    if (tile.begin < tile.end) walk.run(Steps(p, tile, table));
   }
-  if (p.sums_over_tokens()) write_sums(p, grid, walk, workspace);
+  if (p.sums_over_tokens()) walk.write_sums(workspace, blockIdx.y);
 }
 
-LastGrid make_grid(const Problem& p, const Context& context, int columns, int rows,
-                   int64_t tile_tokens, int64_t blocks_per_multiprocessor) {
-  const int64_t tiles = p.forward.sequences.tile_count(tile_tokens);
-  const int64_t groups = ceil_div(p.forward.channels, int64_t{columns} * kChannels);
-  const int64_t parts =
-      part_count(context, ceil_div<int64_t>(tiles, rows), groups, blocks_per_multiprocessor);
-  return {columns, rows, tile_tokens, tiles, groups, parts};
+int64_t block_threads(const Problem& p) {
+  return lesser<int64_t>(round_up<int64_t>(p.forward.channels / kChannels, kWarpSize),
+                         kMostThreads);
 }
 
-LastGrid choose_grid(const Problem& p, const Context& context) {
-  constexpr int kColumns = 64;
-  constexpr int kRows = 2;
-  constexpr int64_t kBlocksPerMultiprocessor = 32;
-  // With the halo, a tile is a whole number of batches. Short tiles spread a small call over the
-  // device.
-  const int64_t resident = 4 * int64_t{cuda::device_info(context.device.index).multiprocessors};
-  for (int64_t steps = 64;; steps /= 2) {
-    const LastGrid grid =
-        make_grid(p, context, kColumns, kRows, steps - kHalo, kBlocksPerMultiprocessor);
-    if (steps == 16 || grid.groups * grid.parts >= 2 * resident) return grid;
-  }
+int64_t channel_groups(const Problem& p) {
+  return ceil_div(p.forward.channels / kChannels, block_threads(p));
 }
 
-template <class T, int kStages = sizeof(T) == 4 ? 2 : 4>
-void launch_channel_last(const Problem& p, const Context& context, const LastGrid& grid) {
-  static_assert(kStages * sizeof(Stage<T>) >= sizeof(float) * kMaxSums * kChannels * kWarpSize);
-  const int64_t shared_bytes = kStages * sizeof(Stage<T>) * grid.columns * grid.rows / kWarpSize;
-  cuda::launch<channel_last_kernel<T, kStages>>(
-      context,
-      {{grid.groups, grid.parts}, {grid.columns, grid.rows}, shared_bytes, /*overlap=*/true}, p,
-      grid, has_dense_weights(p.forward), static_cast<float*>(context.workspace));
-  finish_tuned(p, context, grid.parts);
+// All blocks are resident at once: a lone warp is too slow to end a call with.
+RowTiles channel_tiles(const Problem& p, const Context& context, int64_t waves = 1) {
+  return {p,
+          {.step = kBatch, .halo = kHalo, .overhead = 24},
+          parts_to_fill(context, channel_groups(p), waves * (kResidentThreads / block_threads(p)))};
+}
+
+template <class T>
+void launch_channel_last(const Problem& p, const Context& context, const RowTiles& tiles) {
+  const MaskTable table = start_tuned(p, context, tiles);
+  const int64_t threads = block_threads(p);
+  const int64_t shared_bytes = threads / kWarpSize * kStages * int64_t{sizeof(Stage<T>)};
+  cuda::launch<channel_last_kernel<T>>(
+      context, {{channel_groups(p), tiles.parts}, threads, shared_bytes, /*overlap=*/true}, p,
+      tiles, table, has_dense_weights(p.forward), static_cast<float*>(context.workspace));
+  finish_tuned(p, context, tiles.parts);
 }
 
 Verdict supports(const Problem& p, const Context& /*context*/) {
@@ -317,12 +281,12 @@ Verdict supports(const Problem& p, const Context& /*context*/) {
 }
 
 size_t workspace_bytes(const Problem& p, const Context& context) {
-  return tuned_workspace_bytes(p, context, choose_grid(p, context).parts);
+  return tuned_workspace_bytes(p, context, channel_tiles(p, context));
 }
 
 void run(const Problem& p, const Context& context) {
   cuda::with_element_type(p.forward.x.dtype, [&]<class T>(T) {
-    launch_channel_last<T>(p, context, choose_grid(p, context));
+    launch_channel_last<T>(p, context, channel_tiles(p, context));
   });
 }
 

@@ -106,8 +106,8 @@ struct Tasks {
         count(starts + (!ends_only            ? p.forward.sequences.tile_count(kTileTokens)
                         : p.final_columns > 0 ? p.forward.sequences.count
                                               : 0)),
-        parts(part_count(context, count, ceil_div<int64_t>(p.forward.channels, kThreads),
-                         kBlocksPerMultiprocessor)) {}
+        parts(lesser(count, parts_to_fill(context, ceil_div<int64_t>(p.forward.channels, kThreads),
+                                          kBlocksPerMultiprocessor))) {}
 
   bool ends_only;
   int64_t start_tokens;
@@ -147,6 +147,11 @@ __global__ void __launch_bounds__(kThreads)
   cuda::wait_for_previous_grid();
   cuda::allow_next_grid();
   const int64_t channels = p.forward.channels;
+  if (!tasks.ends_only) {
+    const Sequences& sequences = p.forward.sequences;
+    if (p.grad_x) cuda::zero_gaps(sequences, rows_of(p.grad_x), 1, channels);
+    if (p.grad_residual) cuda::zero_gaps(sequences, rows_of(p.grad_residual), 1, channels);
+  }
   const int64_t thread = cuda::share_of_grid().index;
   const int64_t part = thread / channels;
   const int64_t channel = thread % channels;
@@ -162,7 +167,8 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-constexpr int kTotalWarps = 8;
+constexpr int kMostTotalWarps = 32;
+constexpr int kPartsInFlight = 8;
 
 DK_INLINE int64_t total_blocks(const Problem& p) {
   return ceil_div<int64_t>((1 + p.forward.width) * p.forward.channels, kWarpSize);
@@ -172,20 +178,29 @@ DK_INLINE int64_t total_blocks(const Problem& p) {
 __device__ __forceinline__ void write_totals(const Problem& p, float* workspace, int64_t parts) {
   const int64_t channels = p.forward.channels;
   const int warp = static_cast<int>(threadIdx.x / kWarpSize);
+  const int warps = static_cast<int>(blockDim.x / kWarpSize);
   const int64_t index = int64_t{blockIdx.x} * kWarpSize + lane();
   const int64_t sum = index / channels;
   const int64_t channel = index % channels;
   const bool exists = sum <= p.forward.width;
   float total = 0;
-#pragma unroll 4
-  for (int64_t part = warp; part < (exists ? parts : 0); part += kTotalWarps) {
-    total += partial_sum(p, workspace, part, sum, channel);
+#pragma unroll 1
+  for (int64_t first = warp; first < (exists ? parts : 0);
+       first += int64_t{kPartsInFlight} * warps) {
+    float terms[kPartsInFlight];
+#pragma unroll
+    for (int i = 0; i < kPartsInFlight; ++i) {
+      const int64_t part = first + int64_t{i} * warps;
+      terms[i] = part < parts ? partial_sum(p, workspace, part, sum, channel) : 0;
+    }
+#pragma unroll
+    for (const float term : terms) total += term;
   }
   float* totals = cuda::dynamic_shared<float>();
   totals[threadIdx.x] = total;
   __syncthreads();
   if (warp != 0 || !exists) return;
-  for (int other = 1; other < kTotalWarps; ++other) {
+  for (int other = 1; other < warps; ++other) {
     total += totals[other * kWarpSize + threadIdx.x];
   }
   if (sum == 0 && p.grad_bias) p.grad_bias.store(p.grad_bias.offset(channel), total);
@@ -194,7 +209,7 @@ __device__ __forceinline__ void write_totals(const Problem& p, float* workspace,
   }
 }
 
-__global__ void __launch_bounds__(kTotalWarps* kWarpSize)
+__global__ void __launch_bounds__(kMostTotalWarps* kWarpSize)
     finish_kernel(const __grid_constant__ Problem p, float* workspace, int64_t parts,
                   int32_t* error_flag) {
   cuda::wait_for_previous_grid();
@@ -206,9 +221,6 @@ __global__ void __launch_bounds__(kTotalWarps* kWarpSize)
   for (int64_t n = share.index; n < sequences.count; n += share.count) {
     cuda::report_faults(cuda::fetch_sequence(sequences, n), error_flag);
   }
-  const int64_t channels = p.forward.channels;
-  if (p.grad_x) cuda::zero_gaps(sequences, rows_of(p.grad_x), 1, channels);
-  if (p.grad_residual) cuda::zero_gaps(sequences, rows_of(p.grad_residual), 1, channels);
 }
 
 size_t bytes_of_parts(const Problem& p, int64_t parts) {
@@ -218,14 +230,17 @@ size_t bytes_of_parts(const Problem& p, int64_t parts) {
 
 void launch(const Problem& p, const Context& context, const Tasks& tasks, int64_t first_part) {
   auto* workspace = static_cast<float*>(context.workspace);
-  const int64_t blocks = ceil_div<int64_t>(tasks.parts * p.forward.channels, kThreads);
+  // Without tasks, there may still be tokens of no sequence.
+  const int64_t rows = greater<int64_t>(tasks.parts, tasks.ends_only ? 0 : 1);
+  const int64_t blocks = ceil_div<int64_t>(rows * p.forward.channels, kThreads);
   cuda::launch<general_kernel>(context, {.grid = blocks, .block = kThreads, .overlap = true}, p,
                                tasks, workspace, first_part);
   if (!p.sums_over_tokens() && !cuda::has_indices(p.forward.sequences)) return;
-  constexpr int64_t kFinishThreads = int64_t{kTotalWarps} * kWarpSize;
-  cuda::launch<finish_kernel>(
-      context, {total_blocks(p), kFinishThreads, kFinishThreads * sizeof(float), /*overlap=*/true},
-      p, workspace, first_part + tasks.parts, context.error_flag);
+  const int64_t parts = first_part + tasks.parts;
+  const int64_t threads = lesser<int64_t>(1 + parts / kPartsInFlight, kMostTotalWarps) * kWarpSize;
+  const int64_t shared_bytes = threads * int64_t{sizeof(float)};
+  cuda::launch<finish_kernel>(context, {total_blocks(p), threads, shared_bytes, /*overlap=*/true},
+                              p, workspace, parts, context.error_flag);
 }
 
 size_t workspace_bytes(const Problem& p, const Context& context) {
@@ -238,7 +253,7 @@ void run(const Problem& p, const Context& context) {
 
 }  // namespace
 
-size_t tuned_workspace_bytes(const Problem& p, const Context& context, int64_t parts) {
+size_t tuned_sum_bytes(const Problem& p, const Context& context, int64_t parts) {
   return bytes_of_parts(p, parts + Tasks(p, context, /*ends_only=*/true).parts);
 }
 

@@ -65,28 +65,22 @@ __device__ __forceinline__ float& partial_sum(const Problem& p, float* workspace
   return workspace[(part * (1 + p.forward.width) + sum) * p.forward.channels + channel];
 }
 
-// How many parts fill the device `blocks_per_multiprocessor` times, if each has `blocks` blocks.
-inline int64_t part_count(const Context& context, int64_t most, int64_t blocks,
-                          int64_t blocks_per_multiprocessor) {
+// How many parts of `blocks` blocks give each multiprocessor `blocks_per_multiprocessor` of those.
+inline int64_t parts_to_fill(const Context& context, int64_t blocks,
+                             int64_t blocks_per_multiprocessor) {
   constexpr int64_t kMostParts = 1024;  // Few threads add up each sum's parts.
   const int64_t wanted =
       blocks_per_multiprocessor * cuda::device_info(context.device.index).multiprocessors;
-  return lesser(lesser(most, kMostParts), greater<int64_t>(wanted / blocks, 1));
-}
-
-// The tile may be empty.
-__device__ __forceinline__ Tile find_tile(const Sequences& sequences, int64_t number,
-                                          int64_t tokens) {
-  const int64_t n = sequences.sequence_of_tile(number, tokens);
-  return {cuda::fetch_sequence(sequences, n), (number - sequences.first_tile(n, tokens)) * tokens};
+  return lesser(greater<int64_t>(wanted / blocks, 1), kMostParts);
 }
 
 // Tuned kernels touch no state. They start each sequence at this token, and leave the final state's
 // gradient out.
 DK_INLINE int first_tuned_token(const Problem& p) { return p.forward.initial_state ? kHalo : 0; }
 
-// Does what a tuned kernel of `parts` parts has left: states, gaps, faults and the sums' totals.
+// Does what a tuned kernel of `parts` parts has left: states, faults and the sums' totals.
 void finish_tuned(const Problem& p, const Context& context, int64_t parts);
-size_t tuned_workspace_bytes(const Problem& p, const Context& context, int64_t parts);
+// The workspace that the sums of both take.
+size_t tuned_sum_bytes(const Problem& p, const Context& context, int64_t parts);
 
 }  // namespace dk::causal_conv::backward
