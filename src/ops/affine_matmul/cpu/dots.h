@@ -15,7 +15,7 @@ struct Operands {
   const float* x;  // Zero past its end, up to a whole step.
 
   // For codes only.
-  const float* scales;  // [row][group], with rows `group_stride` apart
+  const float* scales;  // [row][group], with rows padded by zeros to `group_stride`
   const float* biases;
   int64_t group_stride;
   int group_shift;
@@ -69,15 +69,29 @@ void dot_elements(const Operands& operands, float* sums) {
 // Codes of 4 or 8 bits, at three instructions a vector: mask, convert, multiply-add. A step takes a
 // vector of words, and each code stays in its word's lane and at its place in the word. It is x
 // that is reordered, and divided by that place's power of two.
+//
+// A weight is taken as scale * (code - kMiddle) + (bias + kMiddle * scale). Uncentred, the two
+// terms would nearly cancel.
 template <int kBits>
 struct Codes {
   static constexpr int kPerWord = kWordBits / kBits;
   static constexpr int64_t kPerStep = kPerWord * kLanes;
-  static constexpr int64_t kFloatsPerStep = kPerStep + kLanes;  // x, then each lane's sum of it.
+  static constexpr float kMiddle = 1 << (kBits - 1);
 
-  // `from` is zero past its end, up to a whole step.
-  static void arrange(const float* __restrict from, int64_t depth, float* __restrict to) {
-    for (int64_t k = 0; k < depth; k += kPerStep, from += kPerStep, to += kFloatsPerStep) {
+  // Arranged, x is the sum of each group in whole vectors, and then for each step its elements and
+  // -kMiddle times each lane's sum. `from` is zero past its end, up to a whole step.
+  static void arrange(const Problem& p, const float* __restrict from, float* __restrict to) {
+    const int64_t group_size = int64_t{1} << p.group_shift;
+    for (int64_t group = 0; group < round_up(p.groups(), kLanes); group += 2) {
+      Floats sums[2] = {};
+      for (int64_t i = 0; i < 2 && group + i < p.groups(); ++i) {
+        for (int64_t k = 0; k < group_size; k += kLanes)
+          sums[i] += load(from + (group + i) * group_size + k);
+      }
+      store_pair(sum_lanes(sums[0], sums[1]), to + group);
+    }
+    to += round_up(p.groups(), kLanes);
+    for (int64_t k = 0; k < p.depth; k += kPerStep, from += kPerStep, to += kPerStep + kLanes) {
       Floats sum = {};
       DK_UNROLL for (int j = 0; j < kPerWord; ++j) {
         Floats x;
@@ -85,7 +99,7 @@ struct Codes {
         sum += x;
         store(to + j * kLanes, is_last(j) ? x : x / static_cast<float>(1U << j * kBits));
       }
-      store(to + kPerStep, sum);
+      store(to + kPerStep, sum * -kMiddle);
     }
   }
 
@@ -102,28 +116,36 @@ struct Codes {
     Ints lane_group;
     DK_UNROLL for (int lane = 0; lane < kLanes; ++lane) lane_group[lane] = lane * kPerWord;
     lane_group >>= o.group_shift;
-    const float* x = o.x;
+    const float* scales[] = {o.scales + first * o.group_stride,
+                             o.scales + (first + 1) * o.group_stride};
     Floats totals[2] = {};
+    for (int64_t group = 0; group < o.group_stride; group += kLanes) {
+      DK_UNROLL for (int i = 0; i < 2; ++i) {
+        const Floats bias = load(o.biases + (first + i) * o.group_stride + group);
+        const Floats middle = multiply_add(load(scales[i] + group), broadcast(kMiddle), bias);
+        totals[i] = multiply_add(middle, load(o.x + group), totals[i]);
+      }
+    }
+
+    const float* x = o.x + o.group_stride;
+    const int word_shift = o.group_shift - (kBits == 4 ? 3 : 2);
     const auto step = [&](int64_t word, const Words(&words)[2]) __attribute__((always_inline)) {
-      Floats partial[2][2];
+      const Floats start = load_once(x + kPerStep);
+      Floats partial[2][2] = {{start}, {start}};
       DK_UNROLL for (int j = 0; j < kPerWord; ++j) {
         const Floats factor = load_once(x + j * kLanes);
         DK_UNROLL for (int i = 0; i < 2; ++i) {
           const Floats code = to_floats(field(words[i], j));
-          partial[i][j % 2] = j < 2 ? code * factor : multiply_add(code, factor, partial[i][j % 2]);
+          partial[i][j % 2] =
+              j == 1 ? code * factor : multiply_add(code, factor, partial[i][j % 2]);
         }
       }
-      // The bias cancels most of the scaled sum, so adding it now keeps the totals small.
       DK_UNROLL for (int i = 0; i < 2; ++i) {
-        const int64_t group = word * kPerWord >> o.group_shift;
-        const auto by_lane = [&](const float* all) __attribute__((always_inline)) {
-          const float* from = all + (first + i) * o.group_stride + group;
-          return kOneGroup ? broadcast(*from) : permute(load(from), lane_group);
-        };
-        totals[i] = multiply_add(by_lane(o.biases), load(x + kPerStep), totals[i]);
-        totals[i] = multiply_add(by_lane(o.scales), partial[i][0] + partial[i][1], totals[i]);
+        const float* from = scales[i] + (word >> word_shift);
+        const Floats scale = kOneGroup ? broadcast(*from) : permute(load(from), lane_group);
+        totals[i] = multiply_add(scale, partial[i][0] + partial[i][1], totals[i]);
       }
-      x += kFloatsPerStep;
+      x += kPerStep + kLanes;
     };
 
     const uint32_t* rows[] = {static_cast<const uint32_t*>(o.rows[first]),

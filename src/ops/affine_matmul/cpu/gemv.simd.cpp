@@ -18,7 +18,7 @@ constexpr int64_t kBatchRows = 64;
 // How the rows of W are read.
 struct Method {
   Dot dot = dot_elements<float>;
-  void (*arrange)(const float* from, int64_t depth, float* to) = nullptr;  // For codes.
+  void (*arrange)(const Problem& p, const float* from, float* to) = nullptr;  // For codes.
   bool staged = true;  // Through load_weights, which takes every format.
 };
 
@@ -46,16 +46,17 @@ class Task {
       : p_(p),
         method_(method_for(p)),
         padded_depth_(round_up(p.depth, kPadding)),
-        x_stride_(method_.arrange != nullptr ? padded_depth_ / 4 * 5 : padded_depth_),
+        group_stride_(round_up(p.groups(), kLanes)),
+        x_stride_(method_.arrange != nullptr ? group_stride_ + padded_depth_ / 4 * 5
+                                             : padded_depth_),
         pass_tokens_(
             greater<int64_t>(lesser(lesser(p.tokens, kMostPassTokens), kFloatsOfX / x_stride_), 1)),
-        group_stride_(round_up(p.groups(), kLanes)),
         x_(arena.take(pass_tokens_ * x_stride_)),
         staging_(arena.take(method_.staged               ? kDotRows * padded_depth_
                             : method_.arrange != nullptr ? padded_depth_
                                                          : 0)),
         scales_(arena.take(kDotRows * group_stride_ + kLanes)),  // Loads run past the last group.
-        biases_(arena.take(kDotRows * group_stride_ + kLanes)),
+        biases_(arena.take(kDotRows * group_stride_)),
         sums_(arena.take(pass_tokens_ * kBatchRows)) {}
 
   void multiply(int64_t first_row, int64_t end_row) const {
@@ -81,7 +82,7 @@ class Task {
     float* plain = method_.arrange != nullptr ? staging_ : to;
     memset(plain + padded_depth_ - kPadding, 0, kPadding * sizeof(float));
     load_tile(matrix(p_.x, p_.tokens, p_.depth).part(token, 1, 0, p_.depth), plain, 0);
-    if (method_.arrange != nullptr) method_.arrange(plain, p_.depth, to);
+    if (method_.arrange != nullptr) method_.arrange(p_, plain, to);
   }
 
   // With fewer than kDotRows, the sums past `count` mean nothing.
@@ -121,9 +122,9 @@ class Task {
   const Problem& p_;
   Method method_;
   int64_t padded_depth_;
+  int64_t group_stride_;
   int64_t x_stride_;
   int64_t pass_tokens_;
-  int64_t group_stride_;
   float* x_;
   float* staging_;  // Rows of W, or a token before it is arranged.
   float* scales_;
