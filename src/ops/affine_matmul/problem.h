@@ -29,25 +29,6 @@ struct Problem {
 
   // The elements in a row of `weight`.
   DK_INLINE int64_t row_length() const { return bits == 0 ? depth : depth / kWordBits * bits; }
-
-  DK_INLINE uint32_t code(int64_t row, int64_t column) const {
-    const int64_t word = column * bits / kWordBits;
-    const auto shift = static_cast<int>(column * bits % kWordBits);
-    uint32_t field = *weight.pointer<uint32_t>(row, word) >> shift;
-    if (shift + bits > kWordBits) {
-      field |= *weight.pointer<uint32_t>(row, word + 1) << (kWordBits - shift);
-    }
-    return field & ((1U << bits) - 1);
-  }
-
-  // W[row, column]
-  template <class Real>
-  DK_INLINE Real element(int64_t row, int64_t column) const {
-    if (bits == 0) return weight.load<Real>(weight.offset(row, column));
-    const int64_t group = column >> group_shift;
-    return scales.load<Real>(scales.offset(row, group)) * static_cast<Real>(code(row, column)) +
-           biases.load<Real>(biases.offset(row, group));
-  }
 };
 
 // The only validation of this op. Throws Error.

@@ -7,9 +7,42 @@ namespace dk::affine_matmul {
 namespace gemm {
 namespace {
 
-struct PortableMma : cuda::WarpMma {
+// Starts copying a step of a dense matrix, with zeros past its rows and past column `end`.
+template <class T>
+__device__ __forceinline__ void copy_tile(Tile<T>& tile, const View<2>& from, int64_t first_row,
+                                          int rows, int column, int end) {
+  constexpr int kRowsAtOnce = kThreads / 8;
+  const auto row = static_cast<int>(threadIdx.x / 8);
+  const auto within = static_cast<int>(threadIdx.x % 8 * 8);
+  const bool inside = column + within < end;
+  const T* corner = from.pointer<T>(first_row) + (inside ? column + within : 0);
+#pragma unroll
+  for (int i = row; i < row + kSide; i += kRowsAtOnce) {
+    cuda::copy_async(tile.at(i, within), corner + lesser(i, rows - 1) * from.stride[0],
+                     inside && i < rows);
+  }
+}
+
+struct Portable : cuda::WarpMma {
+  static constexpr int kStages = 2;
   static constexpr bool kPreparesFirst = true;  // Its products hold up the warp.
-  static __device__ __forceinline__ void publish() {}
+
+  static Portable make(const Problem& /*p*/) { return {}; }
+
+  static __device__ __forceinline__ void initialize(cuda::Barrier* /*arrived*/) {}
+
+  template <class T>
+  __device__ __forceinline__ void start_copies(const Problem& p, const Job& job, int column,
+                                               Stage<T>& stage, cuda::Barrier& /*arrived*/) const {
+    copy_tile(stage.x, p.x, job.first_token, job.tokens, column, job.end_column);
+    if (p.bits == 0)
+      copy_tile(stage.weights, p.weight, job.first_row, job.rows, column, job.end_column);
+  }
+
+  static __device__ __forceinline__ void wait_for_copies(cuda::Barrier& /*arrived*/,
+                                                         uint32_t /*parity*/) {
+    cuda::wait_for_copies();
+  }
 };
 
 __global__ void __launch_bounds__(kThreads)
@@ -24,8 +57,8 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 void run_portable(const Problem& p, const Context& context) {
-  p.x.dtype == DK_BFLOAT16 ? run<BFloat16, PortableMma>(p, context)
-                           : run<Float16, PortableMma>(p, context);
+  p.x.dtype == DK_BFLOAT16 ? run<BFloat16, Portable>(p, context)
+                           : run<Float16, Portable>(p, context);
 }
 
 }  // namespace

@@ -33,41 +33,41 @@ template <class T>
 using Tile = cuda::SharedTile<T, kSide, kStepColumns>;
 
 template <class T>
-union Shared {
-  struct {
-    Tile<T> x;
-    Tile<T> weights;
-  } stages[2];
-  float sums[kSide][kSide + 4];  // [token][row], padded against bank conflicts
+struct Stage {
+  Tile<T> x;
+  Tile<T> weights;
 };
 
-// Starts copying a step of a dense matrix, with zeros past its rows and past column `end`.
-template <class T>
-__device__ __forceinline__ void copy_tile(Tile<T>& tile, const View<2>& from, int64_t first_row,
-                                          int rows, int column, int end) {
-  constexpr int kRowsAtOnce = kThreads / 8;
-  const auto row = static_cast<int>(threadIdx.x / 8);
-  const auto within = static_cast<int>(threadIdx.x % 8 * 8);
-  const bool inside = column + within < end;
-  const T* corner = from.pointer<T>(first_row) + (inside ? column + within : 0);
-#pragma unroll
-  for (int i = row; i < row + kSide; i += kRowsAtOnce) {
-    cuda::copy_async(tile.at(i, within), corner + lesser(i, rows - 1) * from.stride[0],
-                     inside && i < rows);
-  }
-}
+template <class T, int kStages>
+struct Shared {
+  union {
+    Stage<T> stages[kStages];
+    float sums[kSide][kSide + 4];  // [token][row], padded against bank conflicts
+  };
+  cuda::Barrier arrived[kStages];
+};
+
+// A block's part of the product.
+struct Job {
+  int64_t first_row, first_token;
+  int rows, tokens;
+  int first_column, end_column;
+};
 
 // A thread's 32 codes of a step, on their way from memory to the tile.
 template <class T>
 class Codes {
  public:
-  __device__ __forceinline__ void load(const Problem& p, int64_t first_row, int rows, int column,
-                                       int end) {
+  __device__ __forceinline__ void load(const Problem& p, const Job& job, int column) {
+    constexpr int kPrefetchColumns = 4 * kStepColumns;
     affine_ = {};
     column += within();
-    if (row() >= rows || column >= end) return;
-    const int64_t own = first_row + row();
+    if (row() >= job.rows || column >= job.end_column) return;
+    const int64_t own = job.first_row + row();
     const uint32_t* from = p.weight.pointer<uint32_t>(own) + column / kWordBits * p.bits;
+    if (column % (2 * kStepColumns) == 0 && column + kPrefetchColumns < job.end_column) {
+      cuda::prefetch_to_l2(from + kPrefetchColumns / kWordBits * p.bits);
+    }
     with_bits(p.bits, [&](auto bits) { load_words<decltype(bits)::value>(words_, from); });
     const int group = column >> p.group_shift;
     affine_ = {p.scales.pointer<uint16_t>(own)[group], p.biases.pointer<uint16_t>(own)[group]};
@@ -92,75 +92,80 @@ class Codes {
   Affine affine_;
 };
 
-// Mma is WarpMma or WarpgroupMma, with a function `publish` that makes copies visible to it.
-template <class T, class Mma>
+// A Platform is WarpMma or WarpgroupMma, and copies x and dense weights into its kStages stages.
+template <class T, class Platform>
 __global__ void __launch_bounds__(kThreads, 2)
-    gemm_kernel(const __grid_constant__ Problem p, const Split split, const View<3> out) {
-  Shared<T>& shared = *cuda::dynamic_shared<Shared<T>>();
-  const int64_t first_row = blockIdx.x % static_cast<unsigned>(split.row_tiles) * int64_t{kSide};
-  const int64_t first_token = blockIdx.x / static_cast<unsigned>(split.row_tiles) * int64_t{kSide};
-  const auto rows = static_cast<int>(lesser<int64_t>(kSide, p.rows - first_row));
-  const auto tokens = static_cast<int>(lesser<int64_t>(kSide, p.tokens - first_token));
-  const int first = static_cast<int>(blockIdx.y) * split.part_columns;
-  const int end = lesser(first + split.part_columns, static_cast<int>(p.depth));
+    gemm_kernel(const __grid_constant__ Problem p, const __grid_constant__ Platform platform,
+                const Split split, const View<3> out) {
+  constexpr int kStages = Platform::kStages;
+  auto& shared = *cuda::dynamic_shared<Shared<T, kStages>>();
+  Job job;
+  job.first_row = blockIdx.x % static_cast<unsigned>(split.row_tiles) * int64_t{kSide};
+  job.first_token = blockIdx.x / static_cast<unsigned>(split.row_tiles) * int64_t{kSide};
+  job.rows = static_cast<int>(lesser<int64_t>(kSide, p.rows - job.first_row));
+  job.tokens = static_cast<int>(lesser<int64_t>(kSide, p.tokens - job.first_token));
+  job.first_column = static_cast<int>(blockIdx.y) * split.part_columns;
+  job.end_column = lesser(job.first_column + split.part_columns, static_cast<int>(p.depth));
+  const unsigned steps = ceil_div(job.end_column - job.first_column, kStepColumns);
   const int strip = 16 * cuda::warp_index();
 
   Codes<T> codes;
-  const auto prepare = [&](auto& stage, int column) {
-    copy_tile(stage.x, p.x, first_token, tokens, column, end);
-    if (p.bits == 0) return copy_tile(stage.weights, p.weight, first_row, rows, column, end);
+  const auto prepare = [&](unsigned step) {
+    if (step >= steps) return;
+    const int column = job.first_column + static_cast<int>(step) * kStepColumns;
+    Stage<T>& stage = shared.stages[step % kStages];
+    platform.start_copies(p, job, column, stage, shared.arrived[step % kStages]);
+    if (p.bits == 0) return;
     codes.unpack(p, stage.weights);
-    codes.load(p, first_row, rows, column + kStepColumns, end);
+    codes.load(p, job, column + kStepColumns);
   };
-  if (p.bits != 0) codes.load(p, first_row, rows, first, end);
-  prepare(shared.stages[0], first);
+  if (p.bits != 0) codes.load(p, job, job.first_column);
+  Platform::initialize(shared.arrived);
+#pragma unroll 1
+  for (unsigned step = 0; step < kStages - 1; ++step) prepare(step);
 
   cuda::Accumulator<kSide> sums = {};
 #pragma unroll 1
-  for (int column = first, side = 0; column < end; column += kStepColumns, side ^= 1) {
-    cuda::wait_for_copies();
-    Mma::publish();
+  for (unsigned step = 0; step < steps; ++step) {
+    Stage<T>& stage = shared.stages[step % kStages];
+    Platform::wait_for_copies(shared.arrived[step % kStages], step / kStages % 2);
     __syncthreads();
-    if (Mma::kPreparesFirst && column + kStepColumns < end) {
-      prepare(shared.stages[side ^ 1], column + kStepColumns);
-    }
+    if constexpr (Platform::kPreparesFirst) prepare(step + kStages - 1);
     cuda::RegisterTile<T, kStepColumns> weights;
 #pragma unroll
     for (int j = 0; j < kStepColumns / 16; ++j) {
-      cuda::load_matrices<false>(weights.x[j],
-                                 cuda::block_row_down(shared.stages[side].weights, strip, 16 * j));
+      cuda::load_matrices<false>(weights.x[j], cuda::block_row_down(stage.weights, strip, 16 * j));
     }
-    Mma::begin(sums, weights);
-    Mma::template times_transposed<true>(sums, weights, shared.stages[side].x);
-    Mma::commit();
-    if (!Mma::kPreparesFirst && column + kStepColumns < end) {
-      prepare(shared.stages[side ^ 1], column + kStepColumns);
-    }
-    Mma::template wait<0>(sums, weights);
+    Platform::begin(sums, weights);
+    Platform::template times_transposed<true>(sums, weights, stage.x);
+    Platform::commit();
+    if constexpr (!Platform::kPreparesFirst) prepare(step + kStages - 1);
+    Platform::template wait<0>(sums, weights);
   }
 
   __syncthreads();
   sums.for_each([&](float sum, int row, int token) { shared.sums[token][strip + row] = sum; });
   __syncthreads();
   const auto row = static_cast<int>(threadIdx.x % kSide);
-  if (row >= rows) return;
-  const int64_t corner = out.offset(blockIdx.y, first_token, first_row + row);
+  if (row >= job.rows) return;
+  const int64_t corner = out.offset(blockIdx.y, job.first_token, job.first_row + row);
 #pragma unroll 4
-  for (auto token = static_cast<int>(threadIdx.x / kSide); token < tokens;
+  for (auto token = static_cast<int>(threadIdx.x / kSide); token < job.tokens;
        token += kThreads / kSide) {
     out.store(corner + token * out.stride[1], shared.sums[token][row]);
   }
 }
 
-template <class T, class Mma>
+template <class T, class Platform>
 void run(const Problem& p, const Context& context) {
   if (p.tokens == 0) return;
   const Split split = split_of(p, context);
   const View<3> out =  // [part, token, row]
       split.parts == 1 ? View<3>{p.y.data, p.y.dtype, {0, p.y.stride[0], p.y.stride[1]}}
                        : View<3>{context.workspace, DK_FLOAT32, {p.tokens * p.rows, p.rows, 1}};
-  cuda::launch<gemm_kernel<T, Mma>>(
-      context, {{split.tiles, split.parts}, kThreads, sizeof(Shared<T>)}, p, split, out);
+  cuda::launch<gemm_kernel<T, Platform>>(
+      context, {{split.tiles, split.parts}, kThreads, sizeof(Shared<T, Platform::kStages>)}, p,
+      Platform::make(p), split, out);
   if (split.parts > 1) add_parts(p, context, split.parts);
 }
 

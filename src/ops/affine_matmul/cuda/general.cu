@@ -2,6 +2,7 @@
 #include <cstdint>
 
 #include "ops/affine_matmul/kernels.h"
+#include "platform/cuda/fetch.cuh"
 #include "platform/cuda/launch.cuh"
 #include "platform/cuda/math.cuh"
 
@@ -13,27 +14,81 @@ constexpr int kWarps = kThreads / cuda::kWarpSize;
 constexpr int kWarpTokens = 4;
 constexpr int64_t kMostTokensByWarp = 16;
 
+constexpr int kRun = 4;  // The columns that a thread reads at once.
+
+// A run of a dense row. Reading is apart from converting, so that many reads can be in flight.
+class ElementRun {
+ public:
+  __device__ __forceinline__ void fetch(const View<2>& view, int64_t row, int64_t column,
+                                        int64_t depth) {
+    const int64_t first = view.offset(row, column);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (column + i < depth) bits_[i] = cuda::fetch(view, first + i * view.stride[1]);
+    }
+  }
+
+  // Zero where nothing was read.
+  [[nodiscard]] __device__ __forceinline__ float get(dk_dtype dtype, int i) const {
+    return cuda::widen(dtype, bits_[i]);
+  }
+
+ private:
+  uint32_t bits_[kRun] = {};
+};
+
+// Zeros past the end of the row. A run of codes lies within two words and one group.
+__device__ __forceinline__ void load_weights(const Problem& p, int64_t row, int64_t column,
+                                             float (&to)[kRun]) {
+  if (p.bits == 0 || column >= p.depth) {
+    ElementRun run;
+    run.fetch(p.weight, row, column, p.depth);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) to[i] = run.get(p.weight.dtype, i);
+    return;
+  }
+  const auto bit = static_cast<uint64_t>(column * p.bits);
+  const uint32_t low = *p.weight.pointer<uint32_t>(row, bit / kWordBits);
+  const uint32_t high = *p.weight.pointer<uint32_t>(row, (bit + kRun * p.bits - 1) / kWordBits);
+  const uint32_t scale = cuda::fetch(p.scales, p.scales.offset(row, column >> p.group_shift));
+  const uint32_t bias = cuda::fetch(p.biases, p.biases.offset(row, column >> p.group_shift));
+  const uint32_t codes = __funnelshift_r(low, high, bit % kWordBits);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    const auto code = static_cast<float>(codes >> i * p.bits & ((1U << p.bits) - 1));
+    to[i] = fmaf(cuda::widen(p.scales.dtype, scale), code, cuda::widen(p.scales.dtype, bias));
+  }
+}
+
 // A warp takes a row of W and a few tokens. A token's bits do not depend on the others.
-__global__ void __launch_bounds__(kThreads) by_warp_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, 4) by_warp_kernel(const __grid_constant__ Problem p) {
   const int64_t task = int64_t{blockIdx.x} * kWarps + threadIdx.x / cuda::kWarpSize;
   const int64_t row = task % p.rows;
   const int64_t first = task / p.rows * kWarpTokens;
   if (first >= p.tokens) return;
+  const auto tokens = static_cast<int>(lesser<int64_t>(kWarpTokens, p.tokens - first));
   const auto lane = static_cast<int>(threadIdx.x % cuda::kWarpSize);
   float sums[kWarpTokens] = {};
 #pragma unroll 1
-  for (int64_t column = lane; column < p.depth; column += cuda::kWarpSize) {
-    const auto weight = p.element<float>(row, column);
+  for (int64_t column = lane * kRun; column < p.depth; column += cuda::kWarpSize * kRun) {
+    ElementRun x[kWarpTokens];
 #pragma unroll
-    for (int i = 0; i < kWarpTokens; ++i) {
-      if (first + i >= p.tokens) break;
-      sums[i] = fmaf(p.x.load<float>(p.x.offset(first + i, column)), weight, sums[i]);
+    for (int t = 0; t < kWarpTokens; ++t) {
+      if (t < tokens) x[t].fetch(p.x, first + t, column, p.depth);
+    }
+    float weights[kRun];
+    load_weights(p, row, column, weights);
+#pragma unroll
+    for (int t = 0; t < kWarpTokens; ++t) {
+      if (t >= tokens) break;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) sums[t] = fmaf(x[t].get(p.x.dtype, i), weights[i], sums[t]);
     }
   }
   cuda::warp_sums<cuda::kWarpSize>(sums);
 #pragma unroll
   for (int i = 0; i < kWarpTokens; ++i) {
-    if (lane == i && first + i < p.tokens) p.y.store(p.y.offset(first + i, row), sums[i]);
+    if (lane == i && i < tokens) p.y.store(p.y.offset(first + i, row), sums[i]);
   }
 }
 
@@ -49,7 +104,7 @@ struct Step {
 };
 
 // A block takes a square of y, and shares each weight among its tokens.
-__global__ void __launch_bounds__(kThreads) by_tile_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, 3) by_tile_kernel(const __grid_constant__ Problem p) {
   Step& step = *cuda::dynamic_shared<Step>();
   const auto row_tiles = ceil_div<int64_t>(p.rows, kSide);
   const int64_t first_row = blockIdx.x % row_tiles * kSide;
@@ -58,15 +113,19 @@ __global__ void __launch_bounds__(kThreads) by_tile_kernel(const __grid_constant
   const auto own_token = static_cast<int>(threadIdx.x / kAcross);
   float sums[kShare * kShare] = {};
   for (int64_t first = 0; first < p.depth; first += kStepColumns) {
-    const auto within = static_cast<int>(threadIdx.x % kStepColumns);
-    const int64_t column = first + within;
+    constexpr int kRuns = kStepColumns / kRun;
+    const auto within = static_cast<int>(threadIdx.x % kRuns * kRun);
 #pragma unroll 1
-    for (auto i = static_cast<int>(threadIdx.x / kStepColumns); i < kSide;
-         i += kThreads / kStepColumns) {
-      const bool has_x = column < p.depth && first_token + i < p.tokens;
-      const bool has_weight = column < p.depth && first_row + i < p.rows;
-      step.x[i][within] = has_x ? p.x.load<float>(p.x.offset(first_token + i, column)) : 0;
-      step.weights[i][within] = has_weight ? p.element<float>(first_row + i, column) : 0;
+    for (auto i = static_cast<int>(threadIdx.x / kRuns); i < kSide; i += kThreads / kRuns) {
+      ElementRun x;
+      if (first_token + i < p.tokens) x.fetch(p.x, first_token + i, first + within, p.depth);
+      float weights[kRun] = {};
+      if (first_row + i < p.rows) load_weights(p, first_row + i, first + within, weights);
+#pragma unroll
+      for (int k = 0; k < kRun; ++k) {
+        step.x[i][within + k] = x.get(p.x.dtype, k);
+        step.weights[i][within + k] = weights[k];
+      }
     }
     __syncthreads();
     float partial[kShare * kShare] = {};  // Short sums keep the rounding errors small.
