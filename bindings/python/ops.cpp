@@ -1,8 +1,12 @@
 // Fills each op's argument struct. The reads follow the op's `Operation` in
 // python/deltakern/torch: inputs, options, results. A backward pass's inputs are those of its
 // forward and then the gradients of its results.
+#include <algorithm>
+#include <cstdint>
+
 #include "bindings.h"
 #include "call.h"
+#include "deltakern/affine_matmul.h"
 #include "deltakern/causal_conv.h"
 #include "deltakern/delta_rule.h"
 #include "deltakern/gated_norm.h"
@@ -215,6 +219,23 @@ void gated_norm_backward(Call& call) {
   call.finish<dk_gated_norm_backward_plan, dk_gated_norm_backward>(args);
 }
 
+void affine_matmul(Call& call) {
+  // Clamped, as a value that wrapped could pass for a valid one.
+  const auto small_integer = [&](const char* name) {
+    return static_cast<int32_t>(std::clamp<int64_t>(call.integer(name), INT32_MIN, INT32_MAX));
+  };
+  auto args = make<dk_affine_matmul_args>();
+  args.x = call.tensor("x");
+  args.weight = call.tensor("weight");
+  args.scales = call.tensor("scales");
+  args.biases = call.tensor("biases");
+  args.bits = small_integer("bits");
+  args.group_size = small_integer("group_size");
+  args.constant_weights = call.flag("constant_weights") ? 1 : 0;
+  args.y = call.tensor("out");
+  call.finish<dk_affine_matmul_plan, dk_affine_matmul>(args);
+}
+
 }  // namespace
 
 void bind_ops(nb::module_& module) {
@@ -240,6 +261,7 @@ void bind_ops(nb::module_& module) {
   define("causal_conv_backward", causal_conv_backward);
   define("gated_norm", gated_norm);
   define("gated_norm_backward", gated_norm_backward);
+  define("affine_matmul", affine_matmul);
 }
 
 }  // namespace dk::python

@@ -1,8 +1,9 @@
 """deltakern's operations on PyTorch tensors."""
 
+from deltakern.torch._affine_matmul import affine_matmul
 from deltakern.torch._causal_conv import causal_conv1d
 from deltakern.torch._delta_rule import delta_rule
 from deltakern.torch._gated_norm import gated_rms_norm
 from deltakern.torch._summary import delta_rule_summary
 
-__all__ = ["causal_conv1d", "delta_rule", "delta_rule_summary", "gated_rms_norm"]
+__all__ = ["affine_matmul", "causal_conv1d", "delta_rule", "delta_rule_summary", "gated_rms_norm"]
