@@ -1,6 +1,7 @@
 """The most memory that a call holds at once, beyond what was there before it."""
 
 import itertools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,8 @@ def peak_bytes(call: Callable[[], Any], device: str) -> int:
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         call()
         return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
-    # On a CPU only the profiler counts.
+    # On a CPU only the profiler counts. It would log, among other things, that it finds no GPU.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         call()
     assert profile.kineto_results is not None
