@@ -93,20 +93,37 @@ TEST_P(Mixer, HeadsOfRealModels) {
   }
 }
 
-// Kernels share a group out differently for many sequences or many members.
-TEST_P(Mixer, LargeBatchesAndGroups) {
-  const int64_t count = small() ? 2 : 150;
-  for (const int64_t members : {4, 5}) {
-    const MixerCase spec = {
-        .value_heads = members, .key_dim = 8, .value_dim = 68, .capacity = 5, .slots = count};
-    with_servers(spec, [&](MixerServer& server) {
-      Requests requests(count);
-      for (int64_t n = 0; n < count; ++n) requests[n] = {.slot = count - 1 - n, .tokens = 2};
-      server.serve(requests);
-      requests[0].tokens = 7;
-      requests[1] = {.slot = requests[1].slot, .tokens = 5, .rejected = 1};
-      server.serve(requests);
-    });
+// On an H100, the number of sequences chooses among three builds. Padding makes it up cheaply.
+TEST_P(Mixer, UsualHeadsAtEachBatchSize) {
+  for (const int64_t count : {3, 40, 133}) {
+    for (int variant = 0; variant < (on_cuda() && !small() ? 8 : 2); ++variant) {
+      const MixerCase spec = {.key_heads = 1 + variant / 4,
+                              .value_heads = variant < 4 ? 2 : 6,
+                              .key_dim = 128,
+                              .value_dim = 128,
+                              .columns = 3 + (variant + count) % 2,
+                              .capacity = variant % 3 == 0 ? 6 : 0,
+                              .slots = 3,
+                              .dtype = DK_BFLOAT16,
+                              .state_dtype = variant % 4 < 2 ? DK_FLOAT32 : DK_BFLOAT16,
+                              .index_dtype = variant % 2 == 0 ? DK_INT32 : DK_INT64,
+                              .per_channel = variant % 2 != count % 2,
+                              .state_layout = variant % 2 == 0 ? DK_STATE_VK : DK_STATE_KV,
+                              .head_order = variant < 6 ? DK_HEADS_GROUPED : DK_HEADS_TILED};
+      if (kernel().name != "cuda_step" && (count > 3 || variant > 1)) continue;
+      with_server(spec, [&](MixerServer& server) {
+        Requests requests(count, {.slot = -1, .tokens = 0});
+        requests[0] = {.slot = 1, .tokens = 5};
+        requests[1].tokens = 1;
+        server.serve(requests);
+        if (spec.capacity > 0) {
+          requests[0] = {.slot = 1, .tokens = 4, .rejected = 2};
+        } else {
+          requests[0] = {.slot = 1, .tokens = 2, .token_slots = {1, 0}};
+        }
+        server.serve(requests);
+      });
+    }
   }
 }
 

@@ -193,7 +193,7 @@ cudaError_t dk::emulator::launch(const cudaLaunchConfig_t& config, const void* k
   const size_t shared_bytes = config.dynamicSmemBytes;
   // A block's layers along z stand for the blocks of a cluster.
   if (!is_within(grid, {0x7fffffff, 65535, 65535}) || !is_within(block, {1024, 1024, 8}) ||
-      block.x * block.y > 1024 || block.x * block.y * block.z > 2048) {
+      block.x * block.y > 1024) {
     return refuse(cudaErrorInvalidConfiguration);
   }
   if (std::cmp_greater(shared_bytes / block.z, shared_limit(kernel)))

@@ -15,7 +15,7 @@
 namespace dk::emulator {
 namespace {
 
-constexpr int kMaxThreads = 2048;  // Of a cluster
+constexpr int kMaxThreads = 8 * 1024;  // Of a cluster
 constexpr int kMaxWarps = kMaxThreads / kLanes;
 
 struct Thread {

@@ -22,23 +22,12 @@ struct Turn : Sequence {
   [[nodiscard]] DK_INLINE int64_t entries() const { return logs ? first_entry() + length : 0; }
 };
 
-// What decides the course of a turn.
-struct TurnRules {
-  DK_INLINE explicit TurnRules(const Problem& p)
-      : capacity(p.capacity),
-        longest_logged(p.journal && !p.commits ? p.capacity : -1),
-        longest_spread(p.slots_per_sequence),
-        longest_kept(p.handover.limit) {}
-
-  int64_t capacity, longest_logged, longest_spread, longest_kept;
-};
-
 // `stored` is the count in the read slot's journal. Both numbers are 0 if that is not read.
-DK_INLINE Turn make_turn(const TurnRules& rules, const Sequence& sequence, float stored,
+DK_INLINE Turn make_turn(const Problem& p, const Sequence& sequence, float stored,
                          int64_t rejected) {
   Turn turn = {sequence};
   if (sequence.padding) return turn;
-  const bool sound = stored >= 0 && stored <= static_cast<float>(rules.capacity);
+  const bool sound = stored >= 0 && stored <= static_cast<float>(p.capacity);
   const int64_t count = sound ? static_cast<int32_t>(stored) : 0;
   if (!sound || rejected < 0 || rejected > count) {
     turn.read_slot = turn.write_slot = kNoSlot;
@@ -47,11 +36,11 @@ DK_INLINE Turn make_turn(const TurnRules& rules, const Sequence& sequence, float
     return turn;
   }
   turn.pending = count - rejected;
-  turn.logs = turn.length <= rules.longest_logged && turn.write_slot != kNoSlot;
-  turn.folds = turn.logs &&
-               (turn.read_slot != turn.write_slot || turn.pending + turn.length > rules.capacity);
-  turn.spreads = turn.length > 0 && turn.length <= rules.longest_spread;
-  turn.handed_over = turn.length > rules.longest_kept;
+  turn.logs = p.journal && !p.commits && turn.length <= p.capacity && turn.write_slot != kNoSlot;
+  turn.folds =
+      turn.logs && (turn.read_slot != turn.write_slot || turn.pending + turn.length > p.capacity);
+  turn.spreads = turn.length > 0 && turn.length <= p.slots_per_sequence;
+  turn.handed_over = turn.length > p.handover.limit;
   return turn;
 }
 
@@ -61,9 +50,8 @@ DK_INLINE int64_t count_offset(const Problem& p, int64_t slot, int64_t group) {
 
 DK_INLINE Turn turn_of(const Problem& p, int64_t n, int64_t group) {
   const Sequence sequence = p.rule.sequences[n];
-  if (!p.journal || sequence.read_slot == kNoSlot) return make_turn(TurnRules(p), sequence, 0, 0);
-  return make_turn(TurnRules(p), sequence,
-                   p.journal.load<float>(count_offset(p, sequence.read_slot, group)),
+  if (!p.journal || sequence.read_slot == kNoSlot) return make_turn(p, sequence, 0, 0);
+  return make_turn(p, sequence, p.journal.load<float>(count_offset(p, sequence.read_slot, group)),
                    p.rejected ? p.rejected.load_integer(p.rejected.offset(n)) : 0);
 }
 

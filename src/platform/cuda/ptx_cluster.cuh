@@ -12,7 +12,8 @@ namespace dk::cuda {
 // For one-dimensional blocks. Without kSeveral, a cluster is one block and runs on any card.
 template <int kThreads, bool kSeveral>
 struct Cluster {
-  // Read anew each time, so that what follows from it is not kept in registers across a loop.
+  // Modulo kThreads. Read anew each time, so that what follows from it is not kept in registers
+  // across a loop.
   static __device__ __forceinline__ int thread() {
     uint32_t index;
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -27,20 +28,21 @@ struct Cluster {
     return *dynamic_shared<T>();
   }
 
-  static __device__ __forceinline__ void sync_block() { __syncthreads(); }
+  // Whole warps may reach this, and the barrier below, from different places in the code.
+  static __device__ __forceinline__ void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
 
   // The halves of a barrier over all threads. It orders the accesses before arrive(), unless
   // `kOrders` is false, before those after wait().
   template <bool kOrders = true>
   static __device__ __forceinline__ void arrive() {
-    if constexpr (kSeveral && kOrders) asm volatile("barrier.cluster.arrive;" ::: "memory");
-    if constexpr (kSeveral && !kOrders) asm volatile("barrier.cluster.arrive.relaxed;");
+    if constexpr (kSeveral && kOrders) asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+    if constexpr (kSeveral && !kOrders) asm volatile("barrier.cluster.arrive.relaxed.aligned;");
   }
   static __device__ __forceinline__ void wait() {
     if constexpr (kSeveral) {
-      asm volatile("barrier.cluster.wait;" ::: "memory");
+      asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
     } else {
-      __syncthreads();
+      sync_block();
     }
   }
 
@@ -57,6 +59,12 @@ struct Cluster {
     }
   }
 };
+
+// copy_async for four bytes.
+__device__ __forceinline__ void copy_word_async(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
 
 // The grid's x is at most 8.
 template <auto kKernel, class... Args>

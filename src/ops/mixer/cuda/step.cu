@@ -54,19 +54,17 @@ void run(const Problem& p, const Context& context) {
   const int64_t groups = p.rule.sequences.count * p.rule.key_heads;
   const bool few = groups <= device.multiprocessors;
 #ifdef DK_WITH_SM90
-  if (few && device.capability == 90 && p.members <= kMostClusteredMembers) {
-    return launch_halves(p, context, /*prefetch=*/true);
+  if (device.capability == 90 && is_usual(p)) {
+    Build build = few ? Build::kHalfHeads : Build::kWholeHeads;
+    if (2 * groups * p.members <= device.multiprocessors) build = Build::kRolesApart;
+    if (p.members > kMostClusteredMembers) build = Build::kWholeHeads;
+    return launch_usual(p, context, build, /*prefetch=*/few);
   }
 #endif
-  launch_whole(p, context, /*prefetch=*/few);
+  launch<8, false, false>(p, context, /*prefetch=*/few);
 }
 
 }  // namespace
-
-void launch_whole(const Problem& p, const Context& context, bool prefetch) {
-  launch<8>(p, context, prefetch);
-}
-
 }  // namespace step
 
 constinit const Kernel<Problem> kCudaStep = {

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "ops/mixer/cuda/step_args.cuh"
+#include "platform/cuda/ptx_cluster.cuh"
 
 namespace dk::mixer::step {
 
@@ -34,10 +35,17 @@ class Channel {
     if (tile.count == 0) return;
     x_.fetch(a.options.qkv, a.qkv.at(tile.batch, tile.first, channel), a.qkv.stride[1], tile.count);
     const char* filter = a.conv_weight.at(channel);
+    if (a.whole_filters) {
+      const auto pairs =
+          cuda::Vector<BFloat16, kTaps>::load(reinterpret_cast<const BFloat16*>(filter));
+      taps_[0] = pairs.words[1];
+      taps_[1] = pairs.words[0];
+    } else {
 #pragma unroll
-    for (int d = 0; d < kTaps; ++d) {
-      taps_[d] = cuda::fetch(
-          a.weight_dtype, filter + int64_t{greater(a.width - 1 - d, 0)} * a.conv_weight.stride[1]);
+      for (int d = 0; d < kTaps; ++d) {
+        const int64_t tap = greater(a.width - 1 - d, 0);
+        taps_[d] = cuda::fetch(a.weight_dtype, filter + tap * a.conv_weight.stride[1]);
+      }
     }
     bias_ = a.bias_dtype != 0 ? cuda::fetch(a.bias_dtype, a.conv_bias.at(channel)) : 0;
   }
@@ -52,24 +60,24 @@ class Channel {
     }
   }
 
-  // Puts the inputs before the call in `inputs[0 ... kTaps)`, which lie kStride apart. `logged` is
-  // the channel's input in the first of `pending` journal entries.
+  // Puts the inputs before the call in `inputs[0 ... kTaps)`, which lie kStride apart.
   template <int kStride>
-  __device__ __forceinline__ void place_history(const Args& a, const char* logged, int pending,
+  __device__ __forceinline__ void place_history(const Args& a, float* inputs) const {
+#pragma unroll
+    for (int i = 0; i < kTaps; ++i) inputs[i * kStride] = cuda::widen(a.history_dtype, window_[i]);
+  }
+
+  // The same with `pending` journal entries, the first of which has the channel's input at
+  // `logged`. Their part comes as copies in flight.
+  template <int kStride>
+  __device__ __forceinline__ void place_history(const Args& a, const float* logged, int pending,
                                                 float* inputs) const {
-    float newest[kTaps];
+    const int step = a.journal.stride[2] / static_cast<int>(sizeof(float));
 #pragma unroll
     for (int i = 0; i < kTaps; ++i) {
       const int entry = pending - kTaps + i;
-      newest[i] =
-          entry < 0
-              ? 0
-              : *reinterpret_cast<const float*>(logged + int64_t{entry} * a.journal.stride[2]);
-    }
-#pragma unroll
-    for (int i = 0; i < kTaps; ++i) {
       if (i >= pending) inputs[(i - pending) * kStride] = cuda::widen(a.history_dtype, window_[i]);
-      if (i + pending >= kTaps) inputs[i * kStride] = newest[i];
+      if (entry >= 0) cuda::copy_word_async(inputs + i * kStride, logged + int64_t{entry} * step);
     }
   }
 
@@ -82,7 +90,8 @@ class Channel {
 #pragma unroll
     for (int i = 0; i < kTaps; ++i) {
       x[i] = inputs[i * kStride];
-      taps[i] = cuda::widen(a.weight_dtype, taps_[i]);
+      taps[i] = a.whole_filters ? cuda::unpack_half<BFloat16>(taps_[i / 2], 1 - i % 2)
+                                : cuda::widen(a.weight_dtype, taps_[i]);
     }
     const float bias = cuda::widen(a.bias_dtype, bias_);
 #pragma unroll
@@ -128,7 +137,10 @@ class Gate {
   }
 
   [[nodiscard]] __device__ __forceinline__ float decay(const Args& a, int t) const {
-    return delta_rule::decay_factor(a.options, {.g = raw_.bits[t], .dt_bias = weight_}, other_);
+    uint32_t g = raw_.bits[0];
+#pragma unroll
+    for (int i = 1; i < kTile; ++i) g = i == t ? raw_.bits[i] : g;
+    return delta_rule::decay_factor(a.options, {.g = g, .dt_bias = weight_}, other_);
   }
 
   [[nodiscard]] __device__ __forceinline__ float gain(const Args& a, int t) const {

@@ -16,6 +16,8 @@ using Floats = cuda::Vector<float, 4>;
 template <class T, bool kKeysDense, int kKeyLanes>
 class StateTile {
  public:
+  using Element = T;
+  static constexpr bool kKeysAreDense = kKeysDense;
   static constexpr int kColumnLanes = cuda::kWarpSize / kKeyLanes;
   static constexpr int kBlockColumns = kThreads / kKeyLanes * 4;
 
@@ -62,7 +64,7 @@ class StateTile {
   }
 
   // S <- Diag(decay) S. Without `per_key`, the first four factors are the same and stand for all.
-  __device__ __forceinline__ void decay(const float* factors, bool per_key = true) {
+  __device__ __forceinline__ void decay(const float* factors, bool per_key) {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const Floats factor = Floats::load(factors + (per_key ? first_key(run) : 0));
@@ -165,14 +167,19 @@ class StateTile {
   template <class Visit>
   static __device__ __forceinline__ void for_each_quad(const Place& at, const Visit& visit) {
     if (column() >= at.columns) return;
+    T* first = reinterpret_cast<T*>(at.first +
+                                    int64_t{kKeysDense ? column() : first_key(0)} * at.row_bytes) +
+               (kKeysDense ? first_key(0) : column());
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       if (first_key(run) >= at.keys) continue;
+      const int keys_on = run * kKeyLanes * 4;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int row = (kKeysDense ? column() : first_key(run)) + i;
-        visit(run * 4 + i, reinterpret_cast<T*>(at.first + int64_t{row} * at.row_bytes) +
-                               (kKeysDense ? first_key(run) : column()));
+        const int64_t rows_on = kKeysDense ? i : keys_on + i;
+        visit(run * 4 + i,
+              reinterpret_cast<T*>(reinterpret_cast<char*>(first) + rows_on * at.row_bytes) +
+                  (kKeysDense ? keys_on : 0));
       }
     }
   }

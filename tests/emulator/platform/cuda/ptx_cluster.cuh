@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "platform/cuda/launch.cuh"
 #include "platform/cuda/ptx_mma.cuh"
@@ -11,7 +12,7 @@ namespace dk::cuda {
 
 template <int kThreads, bool kSeveral>
 struct Cluster {
-  static int thread() { return static_cast<int>(threadIdx.x); }
+  static int thread() { return static_cast<int>(threadIdx.x % kThreads); }
   static int rank() { return static_cast<int>(threadIdx.z); }
 
   template <class T>
@@ -19,7 +20,7 @@ struct Cluster {
     return *reinterpret_cast<T*>(emulator::shared_memory() + rank() * bytes_each());
   }
 
-  static void sync_block() { emulator::barrier_sync(1 + rank(), kThreads); }
+  static void sync_block() { emulator::barrier_sync(1 + rank(), static_cast<int>(blockDim.x)); }
 
   template <bool kOrders = true>
   static void arrive() {}
@@ -36,6 +37,8 @@ struct Cluster {
     return static_cast<ptrdiff_t>(emulator::shared_memory_bytes()) / size();
   }
 };
+
+inline void copy_word_async(void* to, const void* from) { std::memcpy(to, from, 4); }
 
 template <auto kKernel, class... Args>
 void launch_clusters(const Context& context, LaunchShape shape, const Args&... args) {
