@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import oracles
 from deltakern.compat import causal_conv1d as dao
 from deltakern.compat import fla
-from gradients import assert_like_oracle
+from gradients import assert_like_oracle, assert_same_bits, gradients
 from oracles import assert_close, integers, random, rule_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::deltakern.FallbackWarning")
@@ -181,3 +181,15 @@ def test_gated_norm_modules(device):
         module(x, g[:2])
     with pytest.raises(ValueError, match=r"activation: .*'gelu'"):
         fla.FusedRMSNormGated(8, activation="gelu")
+
+
+def test_a_layer_of_drop_ins_compiles_whole():
+    convolution, norm = fla.ShortConvolution(32, 4), fla.FusedRMSNormGated(16)
+
+    def layer(x, g, beta):
+        q = convolution(x)[0].unflatten(2, (2, 16))
+        return norm(fla.chunk_gdn(q, q, q, g, beta, use_qk_l2norm_in_kernel=True)[0], q)
+
+    inputs = {"x": random("cpu", 1, 9, 32), "g": -torch.rand(1, 9, 2), "beta": torch.rand(1, 9, 2)}
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_same_bits(gradients(compiled, inputs), gradients(layer, inputs))
