@@ -87,15 +87,26 @@ struct Sequences {
   // may lie outside the sequence, on either side.
   DK_INLINE int64_t sequence_of_tile(int64_t tile, int64_t size) const {
     if (!cu_seqlens) return tile / ceil_div(tokens, size);
+    return last_with([&](int64_t n) { return first_tile(n, size) <= tile; });
+  }
+
+  // The last sequence that begins at or before a position among all rows' tokens, or 0.
+  DK_INLINE int64_t sequence_of_token(int64_t position) const {
+    if (!cu_seqlens) return position / tokens;
+    return last_with([&](int64_t n) { return boundary(n) <= position; });
+  }
+
+ private:
+  template <class Predicate>
+  DK_INLINE int64_t last_with(Predicate holds) const {
     int64_t low = 0;
     for (int64_t high = count; high - low > 1;) {
       const int64_t middle = (low + high) / 2;
-      (first_tile(middle, size) <= tile ? low : high) = middle;
+      (holds(middle) ? low : high) = middle;
     }
     return low;
   }
 
- private:
   DK_INLINE int64_t clamped_boundary(int64_t n) const {
     return lesser(greater(boundary(n), int64_t{0}), tokens);
   }

@@ -26,4 +26,10 @@ __device__ __forceinline__ float fast_sigmoid(float x) {
   return fast_reciprocal(1.0F + fast_exp2(x * -kLog2E));
 }
 
+// Not s (1 - s), which is 0 long before the slope is.
+__device__ __forceinline__ float fast_sigmoid_slope(float x) {
+  const float tail = fast_exp2(fabsf(x) * -kLog2E);
+  return tail * fast_reciprocal((1.0F + tail) * (1.0F + tail));
+}
+
 }  // namespace dk::cuda

@@ -12,6 +12,8 @@ namespace dk::cuda {
 // background: begin() with their register operands, start them, commit() them as a group, and
 // wait<n>() for all but the last n groups, naming their results.
 struct WarpgroupMma {
+  static constexpr bool kAsynchronous = true;
+
   template <bool kAccumulate, int kDepth, class Tile>
   static __device__ __forceinline__ void times_transposed(Accumulator<Tile::kRows>& d,
                                                           const RegisterTile<BFloat16, kDepth>& a,
@@ -22,13 +24,13 @@ struct WarpgroupMma {
     }
   }
 
-  template <class Tile>
-  static __device__ __forceinline__ void add_times(Accumulator<Tile::kColumns>& d,
-                                                   const RegisterTile<BFloat16, Tile::kRows>& a,
-                                                   Tile& b) {
+  template <bool kAccumulate, int kColumns, class Tile>
+  static __device__ __forceinline__ void times(Accumulator<kColumns>& d,
+                                               const RegisterTile<BFloat16, Tile::kRows>& a,
+                                               Tile& b, int column = 0) {
 #pragma unroll
     for (int step = 0; step < Tile::kRows / 16; ++step) {
-      wgmma<true>(d.x, a.x[step], describe(b, 16 * step, 0), true);
+      wgmma<true>(d.x, a.x[step], describe(b, 16 * step, column), kAccumulate || step > 0);
     }
   }
 
@@ -46,6 +48,8 @@ struct WarpgroupMma {
     (pin_all(operands), ...);
     wgmma_fence();
   }
+
+  static __device__ __forceinline__ void publish_tiles() { fence_async_proxy(); }
 
   static __device__ __forceinline__ void commit() { wgmma_commit(); }
 

@@ -36,11 +36,10 @@ inline void ensure_context() {
   if (context == nullptr && cudaGetDevice(&device) == cudaSuccess) cudaSetDevice(device);
 }
 
-// Throws DK_ERROR_LAUNCH.
+// Call ensure_context() first. Throws DK_ERROR_LAUNCH.
 inline TensorMap make_tensor_map(const BoxedTensor& tensor) {
   static const auto kEncode =
       find_driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  ensure_context();
   cuuint64_t sizes[4];
   cuuint64_t byte_strides[3];
   for (int i = 0; i < 4; ++i) sizes[i] = tensor.size[3 - i];

@@ -92,6 +92,11 @@ struct Accumulator {
     return *reinterpret_cast<Accumulator<kColumns / 2>*>(x[kHalf * kColumns / 16]);
   }
 
+  // The columns from 16 * index.
+  [[nodiscard]] __device__ __forceinline__ Accumulator<16> block(int index) const {
+    return Accumulator<16>::generate([&](int j, int i) { return x[2 * index + j][i]; });
+  }
+
   // Sets each x[j][i] to `function(j, i)`.
   template <class Function>
   static __device__ __forceinline__ Accumulator generate(Function function) {
@@ -180,6 +185,15 @@ __device__ __forceinline__ auto load_right(Tile& tile, int row, int column,
   return block;
 }
 
+// The same for the block's transpose.
+template <class Tile>
+__device__ __forceinline__ auto load_right_transposed(Tile& tile, int row, int column,
+                                                      int lane = lane_index()) {
+  RightBlock<typename Tile::Element> block;
+  load_matrices<true>(block.x, block_row_down(tile, row, column, lane));
+  return block;
+}
+
 // The transpose of the 16 columns from `column`.
 template <class Tile>
 __device__ __forceinline__ auto load_transposed(Tile& tile, int column) {
@@ -227,6 +241,8 @@ __device__ __forceinline__ void add_row_products(Accumulator<16>& d, const Accum
 // Products of a warp's registers with a shared tile. WarpgroupMma has the same functions, and its
 // products are asynchronous; here begin and wait have nothing to do.
 struct WarpMma {
+  static constexpr bool kAsynchronous = false;
+
   // d (+)= a b^T, with the columns of b from `column`.
   template <bool kAccumulate, class T, int kDepth, class Tile>
   static __device__ __forceinline__ void times_transposed(Accumulator<Tile::kRows>& d,
@@ -244,18 +260,19 @@ struct WarpMma {
     }
   }
 
-  // d += a b
-  template <class T, class Tile>
-  static __device__ __forceinline__ void add_times(Accumulator<Tile::kColumns>& d,
-                                                   const RegisterTile<T, Tile::kRows>& a, Tile& b) {
+  // d (+)= a b, with the columns of b from `column`.
+  template <bool kAccumulate, int kColumns, class T, class Tile>
+  static __device__ __forceinline__ void times(Accumulator<kColumns>& d,
+                                               const RegisterTile<T, Tile::kRows>& a, Tile& b,
+                                               int column = 0) {
+    if constexpr (!kAccumulate) d = {};
 #pragma unroll
     for (int step = 0; step < Tile::kRows / 16; ++step) {
 #pragma unroll
-      for (int j = 0; j < Tile::kColumns / 16; ++j) {
-        uint32_t block[4];
-        load_matrices<true>(block, block_row_down(b, 16 * step, 16 * j));
-        mma<T>(d.x[2 * j], a.x[step], block[0], block[1]);
-        mma<T>(d.x[2 * j + 1], a.x[step], block[2], block[3]);
+      for (int j = 0; j < kColumns / 16; ++j) {
+        const RightBlock<T> block = load_right_transposed(b, 16 * step, column + 16 * j);
+        mma<T>(d.x[2 * j], a.x[step], block.x[0], block.x[1]);
+        mma<T>(d.x[2 * j + 1], a.x[step], block.x[2], block.x[3]);
       }
     }
   }
@@ -274,6 +291,8 @@ struct WarpMma {
 
   template <class... Tiles>
   static __device__ __forceinline__ void begin(Tiles&... /*operands*/) {}
+  // Call it between writing a tile and the barrier that hands it to products.
+  static __device__ __forceinline__ void publish_tiles() {}
   static __device__ __forceinline__ void commit() {}
   template <int kPending, class... Tiles>
   static __device__ __forceinline__ void wait(Tiles&... /*results*/) {}

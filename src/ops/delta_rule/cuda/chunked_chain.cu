@@ -61,7 +61,7 @@ class Chain {
   static constexpr int kSteps = kBlockKeys / 16;
 
   [[nodiscard]] __device__ __forceinline__ float* summary(int64_t anchor) const {
-    return schedule_.summary(p_, anchor, blockIdx.y);
+    return schedule_.summary(p_, blockIdx.z, anchor, blockIdx.y);
   }
 
   [[nodiscard]] __device__ __forceinline__ int own_key(int block) const {
@@ -167,7 +167,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <int kBlocks>
 void launch_chain(const Problem& p, const Context& context, const Schedule& schedule) {
-  const cuda::Extent grid(ceil_div<int64_t>(p.value_dim, kChainColumns), p.value_heads);
+  const cuda::Extent grid(ceil_div<int64_t>(p.value_dim, kChainColumns), p.value_heads,
+                          schedule.scans);
   cuda::launch<chain_kernel<kBlocks>>(
       context, {grid, kThreads, sizeof(typename Chain<kBlocks>::Shared), /*overlap=*/true}, p,
       schedule);

@@ -3,7 +3,7 @@
 
 namespace dk::delta_rule::chunked {
 
-template void launch_portable<Float16, Gates::kPerChannel>(const Problem&, const Context&,
-                                                           const Schedule&, bool);
+template void launch_portable<Float16, Gates::kPerChannel>(Scans, const Context&, const Schedule&,
+                                                           bool);
 
 }  // namespace dk::delta_rule::chunked

@@ -3,7 +3,7 @@
 
 namespace dk::delta_rule::chunked {
 
-template void launch_portable<BFloat16, Gates::kPerHead>(const Problem&, const Context&,
-                                                         const Schedule&, bool);
+template void launch_portable<BFloat16, Gates::kPerHead>(Scans, const Context&, const Schedule&,
+                                                         bool);
 
 }  // namespace dk::delta_rule::chunked

@@ -2,14 +2,13 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "ops/delta_rule/cuda/chunked/schedule.h"
+#include "ops/delta_rule/cuda/chunked/builds.h"
 #include "platform/cuda/device.h"
 
 namespace dk::delta_rule::chunked {
 namespace {
 
 constexpr int64_t kMaxKeyDim = 256;
-constexpr int64_t kMaxCount = int64_t{1} << 30U;  // Tokens and blocks are counted in 32 bits.
 constexpr int64_t kShortestPiece = 128;
 constexpr int64_t kMostPieces = 66;
 constexpr int64_t kFewestPieces = 3;  // Two would run one after the other.
@@ -28,15 +27,17 @@ struct Choice {
 
 class Planner {
  public:
-  Planner(const Problem& p, const Context& context, std::span<const Variant> variants)
-      : p_(p),
+  Planner(Scans scans, const Context& context, std::span<const Variant> variants)
+      : p_(scans.front()),
+        scans_(std::ssize(scans)),
         variants_(variants),
         multiprocessors_(cuda::device_info(context.device.index).multiprocessors) {}
 
   // The best way to scan `pieces` pieces of this length.
   [[nodiscard]] Choice scan(int64_t pieces, int64_t length) const {
     return fastest([&](const Variant& variant) {
-      return time(pieces * slices(p_.value_dim, variant.columns), variant.scan_time, length);
+      return time(scans_ * pieces * slices(p_.value_dim, variant.columns), variant.scan_time,
+                  length);
     });
   }
 
@@ -44,8 +45,8 @@ class Planner {
   [[nodiscard]] Choice summarise(int64_t sequences, int64_t count, int64_t length) const {
     return fastest([&](const Variant& variant) {
       const int64_t each =
-          slices(p_.value_dim, variant.columns) + slices(p_.key_dim, variant.columns);
-      const int64_t blocks = slices(p_.value_dim, kNarrowestSlice) + (count - 2) * each;
+          scans_ * slices(p_.value_dim, variant.columns) + slices(p_.key_dim, variant.columns);
+      const int64_t blocks = scans_ * slices(p_.value_dim, kNarrowestSlice) + (count - 2) * each;
       return std::max(time(sequences * blocks, variant.summary_time, length),
                       time(1, variants_.front().scan_time, length));
     });
@@ -56,7 +57,7 @@ class Planner {
     const int64_t fill = 2 * multiprocessors_ / (sequences * p_.value_heads) + 1;
     const auto size = static_cast<float>(p_.key_dim) / 128;
     const auto chain_waves = static_cast<float>(
-        ceil_div(p_.value_heads * slices(p_.value_dim, kChainColumns), multiprocessors_));
+        ceil_div(scans_ * p_.value_heads * slices(p_.value_dim, kChainColumns), multiprocessors_));
     float best = scan(sequences, length).time;
     for (int64_t m = fewest; m <= std::min({kMostPieces, length / kShortestPiece, fill}); ++m) {
       const Choice first = summarise(sequences, m, length / m);
@@ -82,11 +83,12 @@ class Planner {
 
   // How many tokens each SM scans if all of them share the work evenly.
   [[nodiscard]] int64_t share(int64_t tokens, const Variant& variant) const {
-    return tokens * p_.value_heads * slices(p_.value_dim, variant.columns) / multiprocessors_;
+    return scans_ * tokens * p_.value_heads * slices(p_.value_dim, variant.columns) /
+           multiprocessors_;
   }
 
   [[nodiscard]] bool has_several_waves() const {
-    return p_.sequences.count * p_.value_heads > multiprocessors_;
+    return scans_ * p_.sequences.count * p_.value_heads > multiprocessors_;
   }
 
  private:
@@ -109,24 +111,23 @@ class Planner {
   }
 
   const Problem& p_;
+  int64_t scans_;
   std::span<const Variant> variants_;
   int64_t multiprocessors_;
 };
 
-bool has_aligned_gate(const View<4>& gate, bool per_channel) {
-  return !per_channel || gate.has_aligned_rows(3, 4 * size_of(gate.dtype));
-}
-
 }  // namespace
 
-Plan make_plan(const Problem& p, const Context& context, std::span<const Variant> variants) {
+Plan make_plan(Scans scans, const Context& context, std::span<const Variant> variants) {
+  const Problem& p = scans.front();
   const Sequences& sequences = p.sequences;
   const int64_t total = sequences.batch * sequences.tokens;
   const int64_t mean = total / sequences.count;
   const bool uneven = sequences.cu_seqlens && sequences.count > 1;
-  const Planner planner(p, context, variants);
+  const Planner planner(scans, context, variants);
 
   Plan plan;
+  plan.schedule.scans = static_cast<int>(scans.size());
   plan.scan = planner.scan(sequences.count, mean).variant;
   if (!context.invariant && !uneven) planner.try_splits(sequences.count, mean, kFewestPieces, plan);
   // Any one sequence might hold nearly all the tokens.
@@ -144,10 +145,23 @@ Plan make_plan(const Problem& p, const Context& context, std::span<const Variant
     schedule.anchors = starts_on_anchor ? total / schedule.span : ceil_div(total, schedule.span);
   }
   if (schedule.splits()) {
-    plan.workspace_bytes =
-        sizeof(float) * schedule.anchors * p.value_heads * (p.value_dim + p.key_dim) * p.key_dim;
+    plan.workspace_bytes = sizeof(float) * schedule.scans * schedule.anchors * p.value_heads *
+                           (p.value_dim + p.key_dim) * p.key_dim;
   }
   return plan;
+}
+
+void run_plan(Scans scans, const Context& context, Plan plan) {
+  if (plan.schedule.splits()) {
+    plan.schedule.summaries = static_cast<float*>(context.workspace);
+    plan.summary->launch(scans, context, plan.schedule, true);
+    chain_summaries(scans.front(), context, plan.schedule);
+  }
+  plan.scan->launch(scans, context, plan.schedule, false);
+}
+
+bool has_aligned_gate(const View<4>& gate, bool per_channel) {
+  return !per_channel || gate.has_aligned_rows(3, 4 * size_of(gate.dtype));
 }
 
 Verdict supports(const Problem& p, const Context& /*context*/) {
@@ -174,6 +188,28 @@ Verdict supports(const Problem& p, const Context& /*context*/) {
   }
   for (const View<4>* view : {&p.q, &p.k, &p.v, &p.o, &p.g, &p.beta, &p.erase, &p.write}) {
     if (std::abs(view->stride[1]) >= kMaxCount / 2) return misses("a token stride is 2^29 or more");
+  }
+  return accepts();
+}
+
+const char* needs_hopper(dk_device device) {
+  return cuda::device_info(device.index).capability == 90 ? nullptr : "it needs an sm_90 card";
+}
+
+Verdict hopper_supports(const Problem& p, const Context& context) {
+  if (const Verdict shared = supports(p, context); shared.kind != Verdict::kAccepts) return shared;
+  if (p.q.dtype != DK_BFLOAT16) return declines("the inputs are not bf16");
+  if (p.key_dim <= 64 || p.key_dim > 128) return declines("K is not between 72 and 128");
+  const auto is_tile = [](const View<4>& gate, bool per_channel) {
+    return !gate || (per_channel && gate.dtype == DK_BFLOAT16);
+  };
+  if (needs_channel_gates(p) &&
+      (!p.g_per_channel || p.g.dtype == DK_FLOAT16 || !is_tile(p.erase, p.erase_per_channel) ||
+       !is_tile(p.write, p.write_per_channel))) {
+    return declines("g, erase and write are not all per channel and bf16 (g may be fp32)");
+  }
+  if (!BoxedTensors(p, 1).are_addressable()) {
+    return declines("TMA needs positive strides and rows aligned to 16 bytes");
   }
   return accepts();
 }

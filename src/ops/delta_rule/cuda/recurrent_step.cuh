@@ -9,6 +9,7 @@
 
 #include <cstdint>
 
+#include "ops/delta_rule/cuda/gate_factor.cuh"
 #include "ops/delta_rule/gates.h"
 #include "platform/cuda/fetch.cuh"
 #include "platform/cuda/math.cuh"
@@ -62,14 +63,6 @@ __device__ __forceinline__ float decay_factor(const StepOptions& options, const 
   return expf(g);
 }
 
-__device__ __forceinline__ float gate_factor(const StepOptions& options, dk_dtype dtype,
-                                             uint32_t bits, bool may_double) {
-  if (dtype == 0) return 1;
-  const float raw = cuda::widen(dtype, bits);
-  const float top = may_double && options.gate_form == DK_GATE_TWICE_SIGMOID ? 2 : 1;
-  return options.gate_form == DK_GATE_ACTIVATED ? raw : top * cuda::fast_sigmoid(raw);
-}
-
 // Sums over the key channels.
 struct alignas(16) KeySums {
   float qq, kk, qk;
@@ -105,10 +98,10 @@ struct alignas(16) ValueTerms {
 
   static __device__ __forceinline__ ValueTerms of(const StepOptions& options,
                                                   const ValueBits& bits) {
-    return {
-        gate_factor(options, options.write, bits.write, false) * cuda::widen(options.qkv, bits.v),
-        gate_factor(options, options.beta, bits.beta, true),
-        options.value_decay != 0 ? expf(cuda::widen(options.value_decay, bits.decay)) : 1};
+    return {gate_factor(options.gate_form, options.write, bits.write, false) *
+                cuda::widen(options.qkv, bits.v),
+            gate_factor(options.gate_form, options.beta, bits.beta, true),
+            options.value_decay != 0 ? expf(cuda::widen(options.value_decay, bits.decay)) : 1};
   }
 };
 
@@ -128,7 +121,8 @@ struct alignas(16) TokenTerms {
     const float k = cuda::widen(options.qkv, bits.k);
     decay[channel] = factor;
     key[channel] = k;
-    decayed_erase[channel] = factor * gate_factor(options, options.erase, bits.erase, true) * k;
+    decayed_erase[channel] =
+        factor * gate_factor(options.gate_form, options.erase, bits.erase, true) * k;
     decayed_query[channel] = factor * q;
     return {q * q, k * k, q * k};
   }

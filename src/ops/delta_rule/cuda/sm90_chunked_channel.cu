@@ -3,9 +3,7 @@
 
 namespace dk::delta_rule::chunked {
 
-template void launch_hopper<Gates::kPerChannel, 64>(const Problem&, const Context&, const Schedule&,
-                                                    bool);
-template void launch_hopper<Gates::kPerChannel, 128>(const Problem&, const Context&,
-                                                     const Schedule&, bool);
+template void launch_hopper<Gates::kPerChannel, 64>(Scans, const Context&, const Schedule&, bool);
+template void launch_hopper<Gates::kPerChannel, 128>(Scans, const Context&, const Schedule&, bool);
 
 }  // namespace dk::delta_rule::chunked

@@ -107,37 +107,59 @@ inline uint32_t warp_max(uint32_t x) {
 inline float fast_log2(float x) { return std::log2(x); }
 
 // Copies land only when they are waited for.
-struct PendingCopy {
-  void* to;
-  std::array<unsigned char, 16> bytes;
+struct CopyGroups {
+  struct Copy {
+    void* to;
+    int size;
+    int group;
+    std::array<char, 16> bytes;
+  };
+
+  std::vector<Copy> pending;
+  int closed = 0;
+
+  void start(void* to, const void* from, int size, bool valid) {
+    require_shared(to, size, size);
+    if (reinterpret_cast<uintptr_t>(from) % size != 0) emulator::trap("a misaligned cp.async");
+    pending.push_back({to, size, closed, {}});
+    if (valid) std::memcpy(pending.back().bytes.data(), from, size);
+    std::memset(to, 0xff, size);
+  }
+
+  void finish_before(int group) {
+    auto copy = pending.begin();
+    for (; copy != pending.end() && copy->group < group; ++copy) {
+      std::memcpy(copy->to, copy->bytes.data(), copy->size);
+    }
+    pending.erase(pending.begin(), copy);
+  }
 };
 
 inline void copy_async(void* to, const void* from, bool valid) {
-  require_shared(to, 16, 16);
-  if (reinterpret_cast<uintptr_t>(from) % 16 != 0) emulator::trap("a misaligned cp.async");
-  PendingCopy copy{to, {}};
-  if (valid) std::memcpy(copy.bytes.data(), from, 16);
-  std::memset(to, 0xff, 16);
-  emulator::thread_slot<std::vector<PendingCopy>>().push_back(copy);
+  emulator::thread_slot<CopyGroups>().start(to, from, 16, valid);
 }
 
-inline void store_if(bool valid, void* to, uint4 words) {
-  if (valid) *static_cast<uint4*>(to) = words;
+template <class Words>
+void store_if(bool valid, void* to, Words words) {
+  if (valid) *static_cast<Words*>(to) = words;
+}
+
+inline uint4 load_if(bool valid, const void* from) {
+  return valid ? *static_cast<const uint4*>(from) : uint4{};
 }
 
 inline void wait_for_copies() {
-  auto& pending = emulator::thread_slot<std::vector<PendingCopy>>();
-  for (const PendingCopy& copy : pending) std::memcpy(copy.to, copy.bytes.data(), 16);
-  pending.clear();
+  auto& groups = emulator::thread_slot<CopyGroups>();
+  groups.finish_before(++groups.closed);
 }
 
 struct alignas(8) Barrier {
-  uint8_t arrivals;
-  uint8_t missing;
-  uint8_t phase;
+  uint32_t arrivals : 15;
+  uint32_t missing : 15;
+  uint32_t phase : 1;
   int32_t missing_bytes;
 
-  void init(int count) { *this = {uint8_t(count), uint8_t(count), 0, 0}; }
+  void init(int count) { *this = {uint32_t(count), uint32_t(count), 0, 0}; }
 
   void arrive() {
     if (missing == 0) emulator::trap("too many arrivals at an mbarrier");
@@ -146,7 +168,7 @@ struct alignas(8) Barrier {
   }
 
   void end_phase_if_complete() {
-    if (missing == 0 && missing_bytes == 0) *this = {arrivals, arrivals, uint8_t(phase ^ 1U), 0};
+    if (missing == 0 && missing_bytes == 0) *this = {arrivals, arrivals, phase ^ 1U, 0};
   }
 
   [[nodiscard]] bool has_ended(uint32_t parity) const { return phase != parity; }

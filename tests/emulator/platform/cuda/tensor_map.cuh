@@ -8,6 +8,8 @@ namespace dk::cuda {
 
 using TensorMap = BoxedTensor;
 
+inline void ensure_context() {}
+
 inline TensorMap make_tensor_map(const BoxedTensor& tensor) {
   bool valid = tensor.is_addressable();
   for (const int64_t size : tensor.size) valid = valid && size > 0;

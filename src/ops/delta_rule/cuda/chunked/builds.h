@@ -13,12 +13,11 @@ namespace dk::delta_rule::chunked {
 enum class Gates { kPerHead, kPerChannel };
 
 template <class T, Gates kGates>
-void launch_portable(const Problem& p, const Context& context, const Schedule& schedule,
+void launch_portable(Scans scans, const Context& context, const Schedule& schedule,
                      bool summarises);
 
 template <Gates kGates, int kValues>
-void launch_hopper(const Problem& p, const Context& context, const Schedule& schedule,
-                   bool summarises);
+void launch_hopper(Scans scans, const Context& context, const Schedule& schedule, bool summarises);
 
 // What the Hopper kernels move by TMA. Gates given per head are not among it.
 struct BoxedTensors {

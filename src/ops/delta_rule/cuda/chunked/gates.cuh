@@ -4,7 +4,7 @@
 #include <cfloat>
 
 #include "ops/delta_rule/cuda/chunked/job.cuh"
-#include "platform/cuda/fetch.cuh"
+#include "ops/delta_rule/cuda/gate_factor.cuh"
 #include "platform/cuda/tiles.cuh"
 
 namespace dk::delta_rule::chunked {
@@ -34,25 +34,28 @@ class DecayActivation {
     return form == DK_DECAY_SOFTPLUS ? softplus(raw) : bounded(raw);
   }
 
+  // The natural log decay's derivatives by `raw` and by a_log, given what operator() returned. They
+  // are 0 where the decay underflows, since its gradient is then 0 but for rounding.
+  __device__ __forceinline__ float2 slopes(dk_decay_form form, float raw, float log_decay) const {
+    if (log_decay < -126.0F) return {0.0F, 0.0F};
+    if (form == DK_DECAY_LOG) return {1.0F, 0.0F};
+    if (form == DK_DECAY_SOFTPLUS) {
+      const float natural = log_decay * (1 / cuda::kLog2E);
+      return {raw < -8.0F ? natural : -rate_ * cuda::fast_sigmoid(raw), natural};
+    }
+    const float slope = bound_ * (1 / cuda::kLog2E) * cuda::fast_sigmoid_slope(rate_ * raw) * rate_;
+    return {slope, slope * raw};
+  }
+
  private:
   float a_log_;
   float rate_;
   float bound_;
 };
 
-__device__ __forceinline__ float gate_ceiling(const Problem& p) {
-  return p.gate_form == DK_GATE_TWICE_SIGMOID ? 2.0F : 1.0F;
-}
-
 // The bits of a gate's first channel at token `row` of the chunk; 0 if absent or past the end.
 __device__ __forceinline__ uint32_t fetch_gate(Rows gate, Chunk chunk, int row) {
   return gate && row < chunk.rows ? cuda::fetch(gate.dtype, gate.at(chunk.token + row)) : 0;
-}
-
-__device__ __forceinline__ float activate_beta(const Problem& p, uint32_t bits) {
-  const float raw = cuda::widen(p.beta.dtype, bits);
-  if (!p.beta) return 1.0F;
-  return p.gate_form == DK_GATE_ACTIVATED ? raw : gate_ceiling(p) * cuda::fast_sigmoid(raw);
 }
 
 // Asks L2 for the first `channels` channels of the chunk's tokens.

@@ -8,6 +8,19 @@
 
 namespace dk::delta_rule::chunked {
 
+// What a scan computes besides its state. A backward pass runs the last two.
+enum class Task {
+  kOutputs,
+  kStateOnly,
+  kResiduals,  // The u of every token before beta multiplies it, in place of o.
+  kGradients,  // It runs backward over the state's gradient. Its v is the gradient of o, and its o
+               // that of the residuals.
+};
+
+DK_INLINE constexpr bool reads_queries(Task task) {
+  return task == Task::kOutputs || task == Task::kGradients;
+}
+
 // One launch of a chunked kernel.
 struct Pass {
   Schedule schedule;
@@ -44,8 +57,12 @@ struct Job {
   int column, columns;
   bool emits;       // It writes outputs.
   bool transition;  // It computes columns of M: it starts from the identity, and v is zero.
-  // Indexed [key channel, column of the slice]. Either may be absent.
+  // Indexed [key channel, column of the slice]. Any may be absent.
   View<2> from, to;
+  View<2> mirror;  // Also gets the last state: the other scan's M.
+  // The job's part of the Trail, if it leaves one.
+  char* states;
+  float* norms;
   Rows q, k, v, o, g, beta, erase, write;
 };
 
@@ -57,21 +74,26 @@ __device__ __forceinline__ View<2> slice_of_pool(const View<4>& pool, int64_t sl
 }
 
 __device__ __forceinline__ View<2> slice_of_summary(const Problem& p, const Schedule& schedule,
-                                                    int64_t anchor, const Job& job) {
-  float* offset = schedule.summary(p, anchor, job.head);
-  if (job.transition)
-    return {offset + p.value_dim * p.key_dim + job.column, DK_FLOAT32, {p.key_dim, 1}};
+                                                    int scan, int64_t anchor, const Job& job) {
+  float* offset = schedule.summary(p, scan, anchor, job.head);
+  if (job.transition) offset += p.value_dim * p.key_dim;
+  if (job.transition && scan == 0) return {offset + job.column, DK_FLOAT32, {p.key_dim, 1}};
   return {offset + job.column * p.key_dim, DK_FLOAT32, {1, p.key_dim}};
 }
 
-__device__ __forceinline__ Rows rows_of(const View<4>& tensor, const Job& job, int head,
+__device__ __forceinline__ Rows rows_of(const View<4>& tensor, int batch, int token, int head,
                                         int column) {
   if (!tensor) return {};
   const int size = tensor.dtype == DK_FLOAT32 ? 4 : 2;
-  return {
-      static_cast<char*>(tensor.data) + tensor.offset(job.batch, job.begin, head, column) * size,
-      static_cast<int>(tensor.stride[1]) * size, tensor.dtype};
+  return {static_cast<char*>(tensor.data) + tensor.offset(batch, token, head, column) * size,
+          static_cast<int>(tensor.stride[1]) * size, tensor.dtype};
 }
+
+// A block among those of its scan.
+struct ScanBlock {
+  int scan;
+  unsigned index;
+};
 
 struct GridPlace {
   unsigned slot;
@@ -80,12 +102,12 @@ struct GridPlace {
 };
 
 // Blocks that read the same q and k are neighbours in the grid, so that they meet in L2.
-__device__ __forceinline__ GridPlace find_place(const Problem& p, const Pass& pass) {
+__device__ __forceinline__ GridPlace find_place(const Problem& p, const Pass& pass, ScanBlock own) {
   const auto heads = static_cast<unsigned>(p.value_heads);
   const auto anchors = static_cast<unsigned>(pass.schedule.anchors);
   const unsigned anchor_blocks = anchors * heads * pass.anchor_slices;
-  const bool anchored = blockIdx.x < anchor_blocks;
-  const unsigned block = anchored ? blockIdx.x : blockIdx.x - anchor_blocks;
+  const bool anchored = own.index < anchor_blocks;
+  const unsigned block = own.index - (anchored ? 0 : anchor_blocks);
   const unsigned slices = anchored ? pass.anchor_slices : pass.slices;
   const unsigned index = block / slices / heads;
   // Of a split sequence, the piece that has nothing to do in this launch comes last.
@@ -94,10 +116,17 @@ __device__ __forceinline__ GridPlace find_place(const Problem& p, const Pass& pa
           static_cast<int>(block % slices)};
 }
 
-__device__ __forceinline__ Job find_job(const Problem& p, const Pass& pass, int block_columns) {
-  const auto [slot, head, slice] = find_place(p, pass);
-  const Piece piece = pass.schedule.piece(p.sequences, slot);
-  const Sequence& sequence = piece.sequence;
+template <int kScans>
+__device__ __forceinline__ Job find_job(const Problem& p, const Pass& pass, ScanBlock own,
+                                        int block_columns) {
+  const auto [slot, head, slice] = find_place(p, pass, own);
+  const int scan = kScans == 1 ? 0 : own.scan;
+  Piece piece = pass.schedule.piece(p.sequences, slot);
+  Sequence& sequence = piece.sequence;
+  if (scan == 1) {  // The gradients of states have a row for each sequence.
+    sequence.read_slot = p.initial_state ? piece.number : kNoSlot;
+    sequence.write_slot = p.final_state ? piece.number : kNoSlot;
+  }
   cuda::report_faults(sequence, pass.error_flag);
   const bool first = piece.index == 0;
   const bool last = piece.index == piece.count - 1;
@@ -112,14 +141,16 @@ __device__ __forceinline__ Job find_job(const Problem& p, const Pass& pass, int 
   job.column = (job.transition ? slice - value_slices : slice) * width;
   job.columns =
       lesser(width, static_cast<int>(job.transition ? p.key_dim : p.value_dim) - job.column);
-  const bool in_this_pass =
-      pass.summarises ? !last && !(first && job.transition) : (last || !first) && !job.transition;
+  const bool in_this_pass = pass.summarises ? !last && !((first || scan == 1) && job.transition)
+                                            : (last || !first) && !job.transition;
   if (piece.count == 0 || job.columns <= 0 || !in_this_pass) return job;
 
   job.kind = sequence.padding ? Job::kZeroOutput : Job::kScan;
   const auto length = static_cast<unsigned>(sequence.length);
-  const int64_t step = round_up<int64_t>(ceil_div<unsigned>(length, piece.count), kPieceAlignment);
-  const int64_t skipped = lesser(piece.index * step, sequence.length);
+  const int64_t step = round_up<int64_t>(ceil_div<unsigned>(length, piece.count),
+                                         kScans == 1 ? kPieceAlignment : kTileTokens);
+  const int64_t from_end = piece.count - 1 - piece.index;
+  const int64_t skipped = lesser((scan == 0 ? piece.index : from_end) * step, sequence.length);
   job.batch = static_cast<int>(sequence.batch);
   job.begin = static_cast<int>(sequence.begin + skipped);
   job.length = static_cast<int>(lesser(step, sequence.length - skipped));
@@ -127,25 +158,38 @@ __device__ __forceinline__ Job find_job(const Problem& p, const Pass& pass, int 
   job.key_head = p.key_head(head);
   job.emits = p.o && (first || !pass.summarises);
 
-  job.q = rows_of(p.q, job, job.key_head, 0);
-  job.k = rows_of(p.k, job, job.key_head, 0);
-  job.g = rows_of(p.g, job, job.head, 0);
-  job.beta = rows_of(p.beta, job, job.head, 0);
-  job.erase = rows_of(p.erase, job, job.head, 0);
+  const auto rows = [&](const View<4>& tensor, int own_head, int column) {
+    return rows_of(tensor, job.batch, job.begin, own_head, column);
+  };
+  job.q = rows(p.q, job.key_head, 0);
+  job.k = rows(p.k, job.key_head, 0);
+  job.g = rows(p.g, job.head, 0);
+  job.beta = rows(p.beta, job.head, 0);
+  job.erase = rows(p.erase, job.head, 0);
   if (!job.transition) {
-    job.v = rows_of(p.v, job, job.head, job.column);
-    job.o = rows_of(p.o, job, job.head, job.column);
-    job.write = rows_of(p.write, job, job.head, job.column);
+    job.v = rows(p.v, job.head, job.column);
+    job.o = rows(p.o, job.head, job.column);
+    job.write = rows(p.write, job.head, job.column);
   }
   if (first) {
     job.from = slice_of_pool(p.initial_state, sequence.read_slot, job);
   } else if (!pass.summarises) {
-    job.from = slice_of_summary(p, pass.schedule, slot - 1, job);
+    job.from = slice_of_summary(p, pass.schedule, scan, slot - 1, job);
   }
   if (last) {
     job.to = slice_of_pool(p.final_state, sequence.write_slot, job);
   } else if (pass.summarises) {
-    job.to = slice_of_summary(p, pass.schedule, slot, job);
+    job.to = slice_of_summary(p, pass.schedule, scan, slot, job);
+  }
+  if (kScans == 2 && job.transition) {
+    job.mirror = slice_of_summary(p, pass.schedule, 1, slot - piece.index + from_end, job);
+  }
+  if (kScans == 2 && job.emits) {
+    const Trail& trail = pass.schedule.trail;
+    const int64_t tile = p.sequences.first_tile(piece.number, kTileTokens) + skipped / kTileTokens;
+    job.states = trail.state(p, scan, head, tile) +
+                 int64_t{job.column} / 16 * Trail::key_blocks(p) * Trail::kBlockBytes;
+    if (p.normalize_qk && job.column == 0) job.norms = trail.norms_of(head, tile);
   }
   return job;
 }

@@ -40,28 +40,37 @@ __device__ __forceinline__ void store_rows(const Job& job, Chunk chunk, Stage<S>
                       });
 }
 
-template <bool kQueries, class S, class Platform>
+// Where a job's chunk begins, if the scan takes it after `done` tokens' worth of chunks.
+template <Task kTask, class S>
+__device__ __forceinline__ int chunk_start(int done, int length) {
+  return kTask == Task::kGradients ? ((length - 1) & -S::kTokens) - done : done;
+}
+
+template <Task kTask, class S, class Platform>
 __device__ __forceinline__ void prepare_chunks(const Problem& p,
                                                const typename Platform::Maps& maps, Stage<S>& stage,
                                                Control<S>& control, int slot, int stages) {
-  using Preparer = std::conditional_t<S::kPerChannel,
-                                      ChannelPreparer<S, typename Platform::GateSource, kQueries>,
-                                      HeadPreparer<S, kQueries>>;
+  using Preparer =
+      std::conditional_t<S::kPerChannel, ChannelPreparer<S, typename Platform::GateSource, kTask>,
+                         HeadPreparer<S, kTask>>;
   const Job& job = control.job;
   const int length = cuda::uniform(job.length);
-  const bool emits = kQueries && cuda::uniform(int{job.emits}) != 0;
-  const auto chunk_at = [&](int token) { return Chunk{token, lesser(S::kTokens, length - token)}; };
+  const bool emits = kTask != Task::kStateOnly && cuda::uniform(int{job.emits}) != 0;
+  const auto chunk_at = [&](int done) {
+    const int token = chunk_start<kTask, S>(done, length);
+    return Chunk{token, lesser(S::kTokens, length - token)};
+  };
   const int round = stages * S::kTokens;
   const DecayActivation activate(p, job.head);
-  const Platform platform(p, maps, stage, control, slot, kQueries);
+  const Platform platform(p, maps, stage, control, slot, reads_queries(kTask));
   uint32_t parity = 0;
-  for (int token = slot * S::kTokens;; token += round, parity ^= 1U) {
-    const Chunk chunk = chunk_at(token);
-    if (token >= round) control.scanned[slot].wait(parity ^ 1U);
-    if (token < length) platform.start_keys(chunk);
-    if (token >= round && emits) platform.store_outputs(chunk_at(token - round));
+  for (int done = slot * S::kTokens;; done += round, parity ^= 1U) {
+    const Chunk chunk = chunk_at(done);
+    if (done >= round) control.scanned[slot].wait(parity ^ 1U);
+    if (done < length) platform.start_keys(chunk);
+    if (done >= round && emits) platform.store_outputs(chunk_at(done - round));
     __syncwarp();
-    if (token >= length) break;
+    if (done >= length) break;
     platform.start_values(chunk);
 
     Preparer preparer(p, job, chunk, stage, activate, control.dt_bias);
@@ -71,13 +80,13 @@ __device__ __forceinline__ void prepare_chunks(const Problem& p,
     platform.await_values(chunk, parity);
     __syncwarp();
     preparer.prepare_values(stage);
-    platform.publish_tiles();
+    Platform::Mma::publish_tiles();
     control.prepared[slot].arrive();
 
     // Not earlier: a whole round ahead, many blocks lose to L2's size more than they gain.
-    if (token + round < length) {
-      prefetch_rows<S::kTokens, 4>(job.beta, chunk_at(token + round), 1);
-      platform.prefetch(chunk_at(token + round));
+    if (done + round < length) {
+      prefetch_rows<S::kTokens, 4>(job.beta, chunk_at(done + round), 1);
+      platform.prefetch(chunk_at(done + round));
     }
   }
   platform.finish_stores();
@@ -94,20 +103,21 @@ __device__ __forceinline__ int scan_warps(const Job& job) {
   return job.columns > kNarrowestSlice ? S::kScanWarps : kNarrowestSlice / 16;
 }
 
-template <bool kEmits, class S, class Mma>
-__device__ __forceinline__ void scan_chunks(Scanner<S, Mma>& scanner, const Pass& pass,
-                                            Control<S>& control) {
+// Calls `step(stage, factors, done, meanwhile)` for each chunk once it is prepared.
+template <class S, class Step>
+__device__ __forceinline__ void scan_chunks(const Pass& pass, Control<S>& control, Step step) {
   int slot = 0;
   uint32_t parity = 0;
   bool prepared = false;
   const bool stands_in = scan_warps<S>(control.job) < S::kScanWarps;  // For an idle warp.
+  const int length = cuda::uniform(control.job.length);
 #pragma unroll 1
-  for (int left = cuda::uniform(control.job.length); left > 0; left -= S::kTokens) {
+  for (int done = 0; done < length; done += S::kTokens) {
     if (!prepared) control.prepared[slot].wait(parity);
     const int next = slot + 1 == pass.stages ? 0 : slot + 1;
     parity ^= next == 0 ? 1U : 0U;
-    scanner.template step<kEmits>(at_stage<Stage<S>>(pass, slot), control.factors[slot],
-                                  [&] { prepared = control.prepared[next].has_ended(parity); });
+    step(at_stage<Stage<S>>(pass, slot), control.factors[slot], done,
+         [&] { prepared = control.prepared[next].has_ended(parity); });
     control.scanned[slot].arrive();
     if (stands_in) control.scanned[slot].arrive();
     slot = next;
@@ -115,12 +125,12 @@ __device__ __forceinline__ void scan_chunks(Scanner<S, Mma>& scanner, const Pass
 }
 
 // Finds the block's job and sets up its barriers. Returns false if nothing is left to do.
-template <class S>
-__device__ __forceinline__ bool start_block(const Problem& p, const Pass& pass,
+template <int kScans, class S>
+__device__ __forceinline__ bool start_block(const Problem& p, const Pass& pass, ScanBlock own,
                                             Control<S>& control) {
   const auto thread = static_cast<int>(threadIdx.x);
   if (cuda::has_indices(p.sequences)) cuda::wait_for_previous_grid();
-  if (thread == 0) control.job = find_job(p, pass, S::kValues);
+  if (thread == 0) control.job = find_job<kScans>(p, pass, own, S::kValues);
   if (const int slot = thread - cuda::kWarpSize; slot >= 0 && slot < pass.stages) {
     control.keys_loaded[slot].init(1);
     control.values_loaded[slot].init(1);
@@ -130,12 +140,13 @@ __device__ __forceinline__ bool start_block(const Problem& p, const Pass& pass,
   cuda::wait_for_previous_grid();
   cuda::allow_next_grid();
   if (const int channel = S::kThreads - 1 - thread; channel < (S::kPerChannel ? S::kKeys : 1)) {
-    const int head = find_place(p, pass).head;
+    const int head = find_place(p, pass, own).head;
     const bool given = p.dt_bias && channel < p.key_dim;
     control.dt_bias[channel] =
         given ? p.dt_bias.load<float>(p.dt_bias.offset(head, channel)) : 0.0F;
   }
-  if (p.o && !pass.summarises) cuda::zero_gaps(p.sequences, p.o, p.value_heads, p.value_dim);
+  if (kScans == 1 && p.o && !pass.summarises)
+    cuda::zero_gaps(p.sequences, p.o, p.value_heads, p.value_dim);
   __syncthreads();
 
   const Job& job = control.job;
@@ -155,34 +166,44 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   static_assert(S::kKeys <= S::kThreads);
   Control<S>& control = at_stage<Control<S>>(pass, pass.stages);
   if (threadIdx.x == 2 * cuda::kWarpSize) maps.prefetch(p);
-  if (!start_block(p, pass, control)) return;
+  if (!start_block<1>(p, pass, {0, blockIdx.x}, control)) return;
 
   const int warp = cuda::warp_index();
   if (warp < S::kMaxStages) {
     Platform::become_preparer();
     if (warp >= pass.stages) return;
     if (Platform::kSkipsUnusedQueries && !control.job.emits) {
-      prepare_chunks<!Platform::kSkipsUnusedQueries, S, Platform>(
-          p, maps, at_stage<Stage<S>>(pass, warp), control, warp, pass.stages);
+      prepare_chunks<Platform::kSkipsUnusedQueries ? Task::kStateOnly : Task::kOutputs, S,
+                     Platform>(p, maps, at_stage<Stage<S>>(pass, warp), control, warp, pass.stages);
     } else {
-      prepare_chunks<true, S, Platform>(p, maps, at_stage<Stage<S>>(pass, warp), control, warp,
-                                        pass.stages);
+      prepare_chunks<Task::kOutputs, S, Platform>(p, maps, at_stage<Stage<S>>(pass, warp), control,
+                                                  warp, pass.stages);
     }
   } else if (warp < S::kMaxStages + cuda::uniform(scan_warps<S>(control.job))) {
     Platform::become_scanner();
     Scanner<S, typename Platform::Mma> scanner(p, pass, control.job, warp - S::kMaxStages);
     if (control.job.emits) {
-      scan_chunks<true>(scanner, pass, control);
+      scan_chunks(pass, control, [&](auto& stage, auto& factors, int /*done*/, auto meanwhile) {
+        scanner.template step<true>(stage, factors, meanwhile);
+      });
     } else {
-      scan_chunks<false>(scanner, pass, control);
+      scan_chunks(pass, control, [&](auto& stage, auto& factors, int /*done*/, auto meanwhile) {
+        scanner.template step<false>(stage, factors, meanwhile);
+      });
     }
     scanner.finish(control.job);
   }
 }
 
-template <class S, class Platform>
-void launch_pass(const Problem& p, const Context& context, const Schedule& schedule,
-                 bool summarises) {
+// Of one scan.
+struct Launch {
+  cuda::LaunchShape shape;
+  Pass pass;
+};
+
+template <class S>
+Launch plan_launch(const Problem& p, const Context& context, const Schedule& schedule,
+                   bool summarises) {
   constexpr int kStageBytes = sizeof(Stage<S>);
   constexpr int kControlBytes = sizeof(Control<S>);
   constexpr int kSmallestCardBytes = 99 * 1024;
@@ -206,10 +227,15 @@ void launch_pass(const Problem& p, const Context& context, const Schedule& sched
   }
   const int64_t blocks = p.value_heads * (schedule.anchors * pass.anchor_slices +
                                           (summarises ? 0 : p.sequences.count * pass.slices));
-  cuda::launch<chunked_kernel<S, Platform>>(
-      context,
-      {blocks, S::kThreads, pass.stages * pass.stage_bytes + kControlBytes, /*overlap=*/true}, p,
-      pass, typename Platform::Maps(p));
+  const int shared_bytes = pass.stages * pass.stage_bytes + kControlBytes;
+  return {{blocks, S::kThreads, shared_bytes, /*overlap=*/true}, pass};
+}
+
+template <class S, class Platform>
+void launch_pass(const Problem& p, const Context& context, const Schedule& schedule,
+                 bool summarises) {
+  const auto [shape, pass] = plan_launch<S>(p, context, schedule, summarises);
+  cuda::launch<chunked_kernel<S, Platform>>(context, shape, p, pass, typename Platform::Maps(p));
 }
 
 }  // namespace dk::delta_rule::chunked

@@ -43,7 +43,6 @@ class Portable {
     cuda::wait_for_copies();
   }
   static __device__ __forceinline__ void await_values(Chunk /*chunk*/, uint32_t /*parity*/) {}
-  static __device__ __forceinline__ void publish_tiles() {}
   static __device__ __forceinline__ void finish_stores() {}
 
   __device__ __forceinline__ void prefetch(Chunk chunk) const {
@@ -81,8 +80,9 @@ template <class T, Gates kGates, int kKeys>
 using PortableShape = Shape<T, kGates, 16, kKeys, 64, (kKeys > 128 ? 4 : 8)>;
 
 template <class T, Gates kGates>
-void launch_portable(const Problem& p, const Context& context, const Schedule& schedule,
+void launch_portable(Scans scans, const Context& context, const Schedule& schedule,
                      bool summarises) {
+  const Problem& p = scans.front();
   const auto launch = [&]<class S>(S /*shape*/) {
     launch_pass<S, Portable<S>>(p, context, schedule, summarises);
   };

@@ -12,8 +12,8 @@
 
 namespace dk::delta_rule::chunked {
 
-// Without kQueries, only what the state needs is prepared, as if q were zero.
-template <class S, class GateSource, bool kQueries>
+// A task that reads no queries is prepared as if q were zero.
+template <class S, class GateSource, Task kTask>
 class ChannelPreparer {
  public:
   // Starts reading the gates, which does not need the tiles to have arrived.
@@ -26,7 +26,7 @@ class ChannelPreparer {
         activate_(activate),
         dt_bias_(dt_bias),
         gates_(p, job, chunk, stage, place(0)),
-        beta_(activate_beta(p, fetch_gate(job.beta, chunk, lane_))) {}
+        beta_(gate_factor(p.gate_form, p.beta.dtype, fetch_gate(job.beta, chunk, lane_), true)) {}
 
   __device__ __forceinline__ void prepare_keys(Stage<S>& stage, Factors<S>& factors) {
     Block qq = {};
@@ -48,6 +48,7 @@ class ChannelPreparer {
       q_factor *= inverse_norm(p_, diagonal(qq), chunk_);
       k_factor = inverse_norm(p_, diagonal(kk), chunk_);
     }
+    if constexpr (kTask == Task::kGradients) leave_norms(job_, chunk_, q_factor, k_factor);
     const float own_read = diagonal(qk) * q_factor * k_factor * beta_;
     __syncwarp();
 
@@ -66,12 +67,13 @@ class ChannelPreparer {
     }
     if constexpr (S::kNarrowRange) q_factor = k_factor = 1.0F;
 
-    write_system(stage, products, of_rows(q_factor, k_factor), k_factor * beta_, own_read);
+    const float weight = k_factor * beta_;
+    write_system(stage, products, of_rows(q_factor, k_factor), weight, own_read);
     if (lane_ < kTokens) {
       factors.erase[lane_] = k_factor;
-      factors.output[lane_] = q_factor;
+      factors.output[lane_] = kTask == Task::kResiduals ? weight : q_factor;
     }
-    solve_block(stage, k_factor * beta_);
+    solve_block(stage, kTask == Task::kResiduals ? 1.0F : weight);
   }
 
   __device__ __forceinline__ void prepare_values(Stage<S>& stage) {
@@ -92,6 +94,7 @@ class ChannelPreparer {
  private:
   using T = typename S::Element;
   using Four = cuda::Vector<T, 4>;
+  static constexpr bool kQueries = reads_queries(kTask);
   static constexpr int kTokens = 16;
   static constexpr int kLevels = 3;  // Blocks of 4, 8 and 16 tokens, which span lanes.
   static_assert(S::kTokens == kTokens);
@@ -182,7 +185,7 @@ class ChannelPreparer {
     if (kHasErase && (S::kStagesGates || p_.erase)) {
       Patch erase;
       gates_.take_erase(at, erase);
-      apply_gate(erase, gate_ceiling(p_), e);
+      apply_gate(erase, gate_ceiling(p_.gate_form), e);
     }
 
     // The block of 2 tokens lies within the lane.

@@ -6,27 +6,21 @@
 
 namespace dk::delta_rule::chunked {
 
-// Without kQueries, only what the state needs is prepared.
-template <class S, bool kQueries>
+template <class S, Task kTask>
 class HeadPreparer {
  public:
   // Reads the gates, which does not need the tiles to have arrived.
   __device__ __forceinline__ HeadPreparer(const Problem& p, const Job& job, Chunk chunk,
                                           Stage<S>& /*stage*/, const DecayActivation& activate,
                                           const float* dt_bias)
-      : p_(p), chunk_(chunk) {
+      : p_(p), job_(job), chunk_(chunk) {
     const int lane = cuda::fresh_lane();
     const uint32_t g = fetch_gate(job.g, chunk, lane);
-    beta_ = activate_beta(p, fetch_gate(job.beta, chunk, lane));
+    beta_ = gate_factor(p.gate_form, p.beta.dtype, fetch_gate(job.beta, chunk, lane), true);
     const float raw = cuda::widen(p.g.dtype, g);
     log_decay_ = lane < chunk.rows ? activate(p.decay_form, raw + dt_bias[0]) : 0.0F;
-    // This already clears the state, and differences of sums must not meet infinity.
     if (log_decay_ < kLeastLogDecay) log_decay_ = kLeastLogDecay;
-#pragma unroll
-    for (int distance = 1; distance < kTokens; distance *= 2) {
-      const float earlier = __shfl_up_sync(cuda::kAllLanes, log_decay_, distance);
-      if (lane >= distance) log_decay_ += earlier;
-    }
+    log_decay_ = running_sum<kTokens>(log_decay_);
   }
 
   __device__ __forceinline__ void prepare_keys(Stage<S>& stage, Factors<S>& factors) const {
@@ -57,24 +51,26 @@ class HeadPreparer {
     if (p_.normalize_qk) {
       k_factor = inverse_norm(p_, diagonals(l[0][0], l[kBlocks - 1][kBlocks - 1]), chunk_);
     }
+    if constexpr (kTask == Task::kGradients) leave_norms(job_, chunk_, q_factor, k_factor);
     scale_products(l, p, q_factor, k_factor);
 
     const float decay = cuda::fast_exp2(log_decay_);
+    const float to_end = cuda::fast_exp2(of_token(log_decay_, kTokens - 1) - log_decay_);
+    const float weight = to_end * k_factor * beta_;
     if (lane < kTokens) {
       factors.erase[lane] = decay * k_factor;
-      factors.output[lane] = decay * q_factor;
+      factors.output[lane] = kTask == Task::kResiduals ? weight : decay * q_factor;
     }
     if (lane == kTokens - 1) factors.decay[0] = decay;
-    const float to_end = cuda::fast_exp2(of_token(log_decay_, kTokens - 1) - log_decay_);
-    solve(stage, l, p, to_end * k_factor * beta_);
+    solve(stage, l, p, kTask == Task::kResiduals ? 1.0F : weight);
   }
 
   __device__ __forceinline__ void prepare_values(Stage<S>& /*stage*/) const {}
 
  private:
+  static constexpr bool kQueries = reads_queries(kTask);
   static constexpr int kTokens = S::kTokens;
   static constexpr int kBlocks = kTokens / 16;
-  static constexpr float kLeastLogDecay = -160.0F;
   using Blocks = Block[kBlocks][kBlocks];
 
   static __device__ __forceinline__ float diagonals(const Block& first, const Block& last) {
@@ -147,6 +143,7 @@ class HeadPreparer {
   }
 
   const Problem& p_;
+  const Job& job_;
   Chunk chunk_;
   float beta_;       // Of the lane's token.
   float log_decay_;  // Base 2, summed from the chunk's start to the lane's token.

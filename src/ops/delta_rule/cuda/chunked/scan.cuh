@@ -79,7 +79,7 @@ class Scanner {
     // Write to the state, and store the outputs meanwhile.
     auto update = cuda::round_to<T>(written);
     Mma::begin(update);
-    Mma::add_times(state_, update, stage.k());
+    Mma::template times<true>(state_, update, stage.k());
     Mma::commit();
     meanwhile();
     if constexpr (kEmits) {
@@ -107,7 +107,7 @@ class Scanner {
     }
   }
 
- private:
+ protected:
   using T = typename S::Element;
   static constexpr int kTokens = S::kTokens;
   // One product for both reads takes fewer instructions and registers, but delays R. That pays

@@ -18,6 +18,7 @@ class Hopper {
 
   struct Maps {
     explicit Maps(const Problem& p) {
+      cuda::ensure_context();
       const BoxedTensors boxed(p, S::kTokens);
       const auto make = [](const cuda::BoxedTensor& tensor) {
         return tensor.view ? cuda::make_tensor_map(tensor) : cuda::TensorMap{};
@@ -101,8 +102,6 @@ class Hopper {
     const int rows = has_values_ ? chunk.rows : 0;
     if (rows < S::kTokens) for_values(chunk, ZeroFrom{rows});
   }
-
-  static __device__ __forceinline__ void publish_tiles() { cuda::fence_async_proxy(); }
 
   __device__ __forceinline__ void prefetch(Chunk chunk) const {
     if constexpr (!S::kPerChannel) prefetch_rows<S::kTokens, 4>(job_.g, chunk, 1);
@@ -191,12 +190,13 @@ class Hopper {
   bool has_values_;
 };
 
+template <Gates kGates, int kValues, bool kPerChannel = kGates == Gates::kPerChannel>
+using HopperShape = Shape<BFloat16, kGates, kPerChannel ? 16 : 32, 128, kValues, 8, kPerChannel>;
+
 template <Gates kGates, int kValues>
-void launch_hopper(const Problem& p, const Context& context, const Schedule& schedule,
-                   bool summarises) {
-  constexpr bool kPerChannel = kGates == Gates::kPerChannel;
-  using S = Shape<BFloat16, kGates, kPerChannel ? 16 : 32, 128, kValues, 8, kPerChannel>;
-  launch_pass<S, Hopper<S>>(p, context, schedule, summarises);
+void launch_hopper(Scans scans, const Context& context, const Schedule& schedule, bool summarises) {
+  using S = HopperShape<kGates, kValues>;
+  launch_pass<S, Hopper<S>>(scans.front(), context, schedule, summarises);
 }
 
 }  // namespace dk::delta_rule::chunked

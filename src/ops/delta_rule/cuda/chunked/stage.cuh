@@ -94,8 +94,9 @@ struct Stage
 
 template <class S>
 struct alignas(16) Factors {
-  float erase[S::kTokens];   // For the rows of erase() S.
-  float output[S::kTokens];  // For the rows of q S.
+  float erase[S::kTokens];  // For the rows of erase() S.
+  float
+      output[S::kTokens];  // For the rows of q S. Task::kResiduals has the inverse's weights here.
   float decay[S::kPerChannel ? S::kKeys : 1];
 };
 

@@ -10,6 +10,21 @@ __device__ __forceinline__ float of_token(float per_lane, int token) {
   return __shfl_sync(cuda::kAllLanes, per_lane, token);
 }
 
+// In base 2. It already clears the state, and differences of sums must not meet infinity.
+inline constexpr float kLeastLogDecay = -160.0F;
+
+// The sum from lane 0 to this one, for the first kLanes lanes.
+template <int kLanes>
+__device__ __forceinline__ float running_sum(float x) {
+  const int lane = cuda::fresh_lane();
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const float earlier = __shfl_up_sync(cuda::kAllLanes, x, distance);
+    if (lane >= distance) x += earlier;
+  }
+  return x;
+}
+
 // Gives lanes i and i + 16 the block's element (i, i).
 __device__ __forceinline__ float diagonal(const cuda::Accumulator<16>& block) {
   const int lane = cuda::lane_index();
@@ -24,6 +39,14 @@ __device__ __forceinline__ float diagonal(const cuda::Accumulator<16>& block) {
 // finite.
 __device__ __forceinline__ float inverse_norm(const Problem& p, float squares, Chunk chunk) {
   return cuda::lane_index() < chunk.rows ? rsqrtf(squares + static_cast<float>(p.norm_eps)) : 0.0F;
+}
+
+// Leaves the factors of the lane's token in the Trail.
+__device__ __forceinline__ void leave_norms(const Job& job, Chunk chunk, float q_factor,
+                                            float k_factor) {
+  const int lane = cuda::fresh_lane();
+  if (job.norms == nullptr || lane >= chunk.rows) return;
+  reinterpret_cast<float2*>(job.norms)[chunk.token + lane] = {q_factor, k_factor};
 }
 
 }  // namespace dk::delta_rule::chunked

@@ -1,0 +1,8 @@
+// The portable backward scans for gates per head.
+#include "ops/delta_rule_backward/cuda/chunked/portable_scans.cuh"
+
+namespace dk::delta_rule::backward {
+
+template void launch_portable_scans<Gates::kPerHead>(Scans, const Context&, const Schedule&, bool);
+
+}  // namespace dk::delta_rule::backward
