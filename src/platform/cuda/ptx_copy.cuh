@@ -35,6 +35,33 @@ __device__ __forceinline__ void start_copy(void* to, const void* from, bool want
   }
 }
 
+// Loads of read-only memory with no branch, which leave L1 alone. Unless `valid`, the words keep
+// their values.
+__device__ __forceinline__ void load_if(bool valid, uint32_t& word, const void* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.L1::no_allocate.b32 %0, [%2]; }"
+      : "+r"(word)
+      : "r"(int{valid}), "l"(from));
+}
+
+template <int kWords>
+__device__ __forceinline__ void load_if(bool valid, uint32_t (&words)[kWords], const void* from) {
+  if constexpr (kWords == 2) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.L1::no_allocate.v2.b32 {%0, %1}, "
+        "[%3]; }"
+        : "+r"(words[0]), "+r"(words[1])
+        : "r"(int{valid}), "l"(from));
+  } else {
+    static_assert(kWords == 4);
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, "
+        "%3}, [%5]; }"
+        : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+        : "r"(int{valid}), "l"(from));
+  }
+}
+
 // A group may be empty.
 __device__ __forceinline__ void close_copy_group() {
   asm volatile("cp.async.commit_group;" ::: "memory");

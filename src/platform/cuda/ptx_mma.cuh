@@ -106,16 +106,6 @@ __device__ __forceinline__ void store_if(bool valid, void* to, uint2 words) {
                "l"(to), "r"(words.x), "r"(words.y));
 }
 
-// Likewise a load of read-only memory, which gives zeros unless `valid`.
-__device__ __forceinline__ uint4 load_if(bool valid, const void* from) {
-  uint4 words = {};
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
-      : "r"(int{valid}), "l"(from));
-  return words;
-}
-
 // Waits for the calling thread's copies.
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");

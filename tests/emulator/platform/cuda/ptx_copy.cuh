@@ -16,6 +16,13 @@ void start_copy(void* to, const void* from, bool wanted = true) {
   if (wanted) emulator::thread_slot<CopyGroups>().start(to, from, kBytes, true);
 }
 
+template <class Words>
+void load_if(bool valid, Words& words, const void* from) {
+  if (!valid) return;
+  if (reinterpret_cast<uintptr_t>(from) % sizeof(Words) != 0) emulator::trap("a misaligned load");
+  std::memcpy(&words, from, sizeof(Words));
+}
+
 inline void close_copy_group() { ++emulator::thread_slot<CopyGroups>().closed; }
 
 template <int kPending>

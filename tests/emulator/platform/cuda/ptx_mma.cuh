@@ -144,10 +144,6 @@ void store_if(bool valid, void* to, Words words) {
   if (valid) *static_cast<Words*>(to) = words;
 }
 
-inline uint4 load_if(bool valid, const void* from) {
-  return valid ? *static_cast<const uint4*>(from) : uint4{};
-}
-
 inline void wait_for_copies() {
   auto& groups = emulator::thread_slot<CopyGroups>();
   groups.finish_before(++groups.closed);

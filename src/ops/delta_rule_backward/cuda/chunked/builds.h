@@ -43,7 +43,7 @@ struct TileWork {
 };
 
 // How step 2 spends shared memory.
-inline constexpr int kTileFixedBytes = 30 * 1024;
+inline constexpr int kTileFixedBytes = 33 * 1024;
 inline constexpr int kTileStageBytes = 56 * 1024;
 inline constexpr int kMostTilesPerBlock = 64;
 

@@ -221,6 +221,7 @@ void launch_scans(Scans scans, const Context& context, const Schedule& schedule,
     return Scan<Platform>{typename Platform::Maps(scans[i]), scans[i]};
   };
   const auto blocks = static_cast<unsigned>(shape.grid.x);
+  shape.overlap = false;  // Blocks would go wherever the last kernel ends first.
   shape.grid.x = 2 * round_up<int64_t>(blocks, 2);
   cuda::launch<scans_kernel<S, Platform>>(context, shape, scan(0), scan(1), pass, blocks);
 }

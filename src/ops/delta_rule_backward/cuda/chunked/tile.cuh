@@ -15,6 +15,7 @@
 #include "ops/delta_rule/cuda/chunked/gates.cuh"
 #include "ops/delta_rule_backward/cuda/chunked/builds.h"
 #include "platform/cuda/ptx_copy.cuh"
+#include "platform/cuda/ptx_scatter.cuh"
 
 namespace dk::delta_rule::backward {
 
@@ -85,13 +86,7 @@ struct alignas(16) Step {
   bool starts_item, ends_head, ends_item;  // The first stays true for all keys of a head.
 };
 
-inline constexpr int kStepRing = 4;  // Copies run up to two steps ahead.
-
-struct Cursor {
-  int item;
-  int member;  // Among the value heads of the key head.
-  int first_key;
-};
+inline constexpr int kStepRing = 4;  // Steps are planned up to three ahead.
 
 // Of 16 channels and 16 tokens, lane 4 r + c has the channels 2 r + h and the tokens 4 c + t.
 // Shared tiles order their rows to match.
@@ -182,13 +177,15 @@ struct TileShared {
   cuda::SharedTile<BFloat16, 2 * kTileTokens, kTileTokens> pairs;
   // Unrounded pairs: of each token with the four of its lane, or with itself if gates are per head.
   Quad near_pairs[2][kTileTokens];
-  TokenTable table;
+  TokenTable tables[2];
   TokenSums sums[kTileWarps][kTileTokens];
   float totals[kTileWarps];  // What all tokens' gradients of g share, with gates per head.
   Step steps[kStepRing];
   Sources sources;
   Item items[kMostTilesPerBlock];
-  Cursor cursor;  // At the next step to work out.
+  // Only where other warps do the chores. See sm90_tiles.cu.
+  Step loading[2];
+  cuda::Barrier loaded[2], released[2], ready, paired, summed;
 };
 
 // 64 value columns of a step.
@@ -199,6 +196,10 @@ struct TileStage {
 };
 
 static_assert(sizeof(TileShared) == kTileFixedBytes && sizeof(TileStage) == kTileStageBytes);
+
+__device__ __forceinline__ TileStage* stages_of(TileShared& shared) {
+  return reinterpret_cast<TileStage*>(&shared + 1);
+}
 
 // The gradients of q and k before normalising is undone, summed over a key head's steps. An entry
 // has two channels of each. Entries are so placed that neither side has bank conflicts.
@@ -214,14 +215,13 @@ struct KeySums {
   }
 };
 
-static __device__ const uint2 kZeros = {};
-
 // What the gradients of one step are computed from, and where they go.
 struct StepContext {
   const delta_rule::Problem& p;
   TileShared& shared;
   KeySums key_sums;
   const Step& step;
+  TokenTable& table;
 
   [[nodiscard]] __device__ __forceinline__ int channel(const Place& place) const {
     return step.first_key + place.channel();
@@ -230,52 +230,74 @@ struct StepContext {
     return channel(place) < static_cast<int>(p.key_dim);
   }
 
-  // The lane's two channels of four tokens. So that no load needs a condition, channels past the
-  // end come from a word of zeros, and tokens past the end repeat the last: their factors are 0.
-  template <class Words>
-  __device__ __forceinline__ void fetch(Tensor tensor, const Place& place, int block,
-                                        Words (&words)[4]) const {
-    const Rows rows = step.tensors[tensor];
-    const char* first = has_channel(place) ? rows.first + channel(place) * (sizeof(Words) / 2)
-                                           : reinterpret_cast<const char*>(&kZeros);
-    const int token_bytes = has_channel(place) ? rows.token_bytes : 0;
-#pragma unroll
-    for (int t = 0; t < 4; ++t) {
-      const int token = lesser(place.token(block) + t, step.rows - 1);
-      words[t] = __ldg(reinterpret_cast<const Words*>(cuda::advance(first, token, token_bytes)));
-    }
+  // The lane's first token of `block`, and its first channel. It has `rows_of` tokens from there.
+  [[nodiscard]] __device__ __forceinline__ char* address(Rows tensor, const Place& place, int block,
+                                                         int element_bytes) const {
+    return cuda::advance(row_of(tensor, place.token(block)), channel(place), element_bytes);
+  }
+  [[nodiscard]] __device__ __forceinline__ int rows_of(const Place& place, int block) const {
+    return has_channel(place) ? step.rows - place.token(block) : 0;
   }
 
-  // Hands on one block's gradients of q and k, and the lane's shares of two TokenSums.
-  __device__ __forceinline__ void add(const Place& place, int block, const Block& grad_q,
-                                      const Block& grad_k, float (&sums)[8]) const {
-    Quad* entry = key_sums.at(step.first_key, place.token(0), place.channel()) +
-                  16 * block * KeySums::kRowEntries;
+  // Starts reading the lane's two channels of four tokens. Words past the end keep their values,
+  // which the tokens' factors of 0 will cancel.
+  template <class Load>
+  __device__ __forceinline__ void fetch(Tensor tensor, const Place& place, int block,
+                                        int element_bytes, Load load) const {
+    const Rows rows = step.tensors[tensor];
+    const int count = rows_of(place, block);
+    const char* from = address(rows, place, block, element_bytes);
 #pragma unroll
-    for (int t = 0; t < 4; ++t, entry += KeySums::kRowEntries) {
-      float values[4] = {at(grad_q, 0, t), at(grad_q, 1, t), at(grad_k, 0, t), at(grad_k, 1, t)};
-      if (!step.starts_item) {
-        const Quad earlier = *entry;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) values[i] += earlier[i];
-      }
-      *entry = Quad::pack(values);
+    for (int t = 0; t < 4; ++t, from = cuda::advance(from, 1, rows.token_bytes)) {
+      load(t < count, t, from);
     }
+  }
+  __device__ __forceinline__ void fetch(Tensor tensor, const Place& place, int block,
+                                        uint32_t (&words)[4]) const {
+    fetch(tensor, place, block, 2,
+          [&](bool valid, int t, const char* from) { cuda::load_if(valid, words[t], from); });
+  }
 
-    // Each exchange halves what a lane holds, until it has the warp's sum of sums[pair].
+  // Hands on the gradients of q and k for kBlocks blocks from `first`.
+  template <int kBlocks>
+  __device__ __forceinline__ void add_keys(const Place& place, int first,
+                                           const Block (&grad_q)[kBlocks],
+                                           const Block (&grad_k)[kBlocks]) const {
+    Quad* entries = key_sums.at(step.first_key, place.token(0), place.channel()) +
+                    16 * first * KeySums::kRowEntries;
+    const auto entry = [&](int i) -> Quad& {
+      return entries[(i / 4 * 16 + i % 4) * KeySums::kRowEntries];
+    };
+    float values[4 * kBlocks][4];
 #pragma unroll
-    for (int half = 4; half > 0; half /= 2) {
-      const bool upper = (place.pair & half) != 0;
+    for (int i = 0; i < 16 * kBlocks; ++i) {
+      values[i / 4][i % 4] = at((i % 4 < 2 ? grad_q : grad_k)[i / 16], i % 2, i / 4 % 4);
+    }
+    if (!step.starts_item) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (i >= half) continue;
-        const float given = upper ? sums[i] : sums[i + half];
-        sums[i] =
-            (upper ? sums[i + half] : sums[i]) + __shfl_xor_sync(cuda::kAllLanes, given, 4 * half);
+      for (int i = 0; i < 4 * kBlocks; ++i) {
+        const Quad earlier = entry(i);
+#pragma unroll
+        for (int n = 0; n < 4; ++n) values[i][n] += earlier[n];
       }
     }
-    float& total = shared.sums[place.warp][place.token(block) + place.pair / 2].x[place.pair % 2];
-    total = step.first_key > 0 ? total + sums[0] : sums[0];
+#pragma unroll
+    for (int i = 0; i < 4 * kBlocks; ++i) entry(i) = Quad::pack(values[i]);
+  }
+
+  // Likewise the lane's shares of the TokenSums of its four tokens.
+  template <int kBlocks>
+  __device__ __forceinline__ void add_sums(const Place& place, int first,
+                                           float (&shares)[kBlocks][8]) const {
+    float sums[kBlocks];
+    cuda::scattered_sums<8, 4>(shares, sums);
+    const bool adds = step.first_key > 0;
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) {
+      const int token = place.token(first + i) + place.pair / 2;
+      float& total = shared.sums[place.warp][token].x[place.pair % 2];
+      total = adds ? total + sums[i] : sums[i];
+    }
   }
 };
 

@@ -15,12 +15,13 @@ class ChannelGradients {
  public:
   static constexpr Gates kGates = Gates::kPerChannel;
 
-  // Starts reading the first block, and shares the warp's pairs.
+  // Starts reading the inputs, and shares the warp's pairs.
   __device__ __forceinline__ ChannelGradients(const StepContext& c, const Products& products,
                                               int warp)
       : c_(c), warp_(warp), inputs_(c, Place{warp}) {
     const Place place{warp};
-    next_.template fetch<kErases>(c, place, 0);
+#pragma unroll
+    for (int m = 0; m < kAhead; ++m) bits_[m].template fetch<kErases>(c, place, m);
     store_pairs(c.shared, place, [&](int block) {
       Block pairs = products.pairs.block(block);
       if (block == warp % kTokenBlocks && place.quad == place.pair / 2) {
@@ -35,24 +36,29 @@ class ChannelGradients {
     });
   }
 
-  // The loops over blocks are not unrolled, to fit the instruction cache. Their arrays shift.
   __device__ __forceinline__ void run(const Products& products) {
-    Decayed decayed[kTokenBlocks] = {};
-#pragma unroll 1
+    Decayed decayed[kTokenBlocks];
+#pragma unroll
     for (int block = 0; block < kTokenBlocks; ++block) {
-      shift(decayed);
       const Place place{warp_};
-      decayed[kTokenBlocks - 1] = decay_block(place, take(place, block));
+      InputBits& bits = bits_[block % kAhead];
+      const Values values = inputs_.read(bits, place, block);
+      if (block + kAhead < kTokenBlocks) bits.template fetch<kErases>(c_, place, block + kAhead);
+      decayed[block] = decay_block(place, values);
     }
 
+    bits_[0] = {};
+    bits_[0].template fetch<kErases>(c_, Place{warp_}, 0);
     Outside outside[kTokenBlocks];
     join_blocks(products, decayed, outside);
 
+    // Unrolled, this would not fit the instruction cache.
     float shares[4] = {};
 #pragma unroll 1
     for (int block = 0; block < kTokenBlocks; ++block) {
       finish_block(block, outside[0], shares);
-      shift(outside);
+#pragma unroll
+      for (int m = 1; m < kTokenBlocks; ++m) outside[m - 1] = outside[m];
     }
     const Place place{warp_};
     cuda::warp_sums<4>(shares);
@@ -63,6 +69,8 @@ class ChannelGradients {
   }
 
  private:
+  // How many blocks of inputs the registers have room for.
+  static constexpr int kAhead = kErases ? 2 : kTokenBlocks;
   using Values = typename ChannelInputs<kErases>::Values;
 
   // Reads decayed from the block's start, and writes to its end.
@@ -74,14 +82,12 @@ class ChannelGradients {
   // What the rest of the sequence adds to the gradients of a Decayed, and the lane's share of the
   // terms that pass through the whole block.
   struct Outside {
-    Roles<Block> gradients;
+    Roles<Operand> gradients;  // Rounded, or the registers would spill.
     float through[2];
   };
 
-  template <class T>
-  static __device__ __forceinline__ void shift(T (&blocks)[kTokenBlocks]) {
-#pragma unroll
-    for (int m = 1; m < kTokenBlocks; ++m) blocks[m - 1] = blocks[m];
+  static __device__ __forceinline__ Block widen(const Operand& rounded) {
+    return make_block([&](int h, int t) { return at(rounded, h, t); });
   }
 
   static __device__ __forceinline__ Roles<Operand> round(const Roles<Block>& roles) {
@@ -118,13 +124,6 @@ class ChannelGradients {
     for_block([&](int h, int t) { sums[h] += at(a, h, t) * at(b, h, t); });
   }
 
-  // Both loops take the blocks in order, with the next one on its way.
-  __device__ __forceinline__ Values take(const Place& place, int block) {
-    const Values values = inputs_.read(next_, place, block);
-    next_.template fetch<kErases>(c_, place, (block + 1) % kTokenBlocks);
-    return values;
-  }
-
   static __device__ __forceinline__ Decayed decay_block(const Place& place, const Values& values) {
     const BlockDecays decays(values.log_decay);
     const auto reads = [&](int h, int t) {
@@ -153,9 +152,8 @@ class ChannelGradients {
     for (int m = 0; m < kTokenBlocks; ++m) {
 #pragma unroll
       for (int h = 0; h < 2; ++h) ending[m][kTokenBlocks][h] = to_end[h] *= decayed[m].whole[h];
-      Roles<Block>& sums = outside[m].gradients;
-      sums = {products.reads.block(m), products.reads.block(kTokenBlocks + m),
-              products.writes.block(m)};
+      Roles<Block> sums = {products.reads.block(m), products.reads.block(kTokenBlocks + m),
+                           products.writes.block(m)};
       if (m + 1 < kTokenBlocks) add_dots(to_end, decayed[m].roles.write, sums.write);
 #pragma unroll
       for (int j = 0; j < kTokenBlocks; ++j) {
@@ -176,6 +174,7 @@ class ChannelGradients {
         cuda::add_row_products(sums.write, later.read, over_later(c_.shared, place, 0, i, m));
         cuda::add_row_products(sums.write, later.erase, over_later(c_.shared, place, 1, i, m));
       }
+      outside[m].gradients = round(sums);
     }
 #pragma unroll
     for (int n = 0; n < 2 * kTokenBlocks; ++n) {
@@ -274,10 +273,12 @@ class ChannelGradients {
   __device__ __forceinline__ void finish_block(int block, const Outside& outside,
                                                float (&shares)[4]) {
     const Place place{warp_};
-    const Values values = take(place, block);
+    const Values values = inputs_.read(bits_[0], place, block);
+    bits_[0].template fetch<kErases>(c_, place, block + 1);
     const BlockDecays decays(values.log_decay);
     const Roles<Block> fours = within_lane(values.roles, decays);
-    Roles<Block> gradients = outside.gradients;
+    Roles<Block> gradients = {widen(outside.gradients.read), widen(outside.gradients.erase),
+                              widen(outside.gradients.write)};
     float eight[2];
     float four[2];
     split_run(place, block, 1, decays, across(fours, decays, place, 0), gradients, eight);
@@ -293,16 +294,16 @@ class ChannelGradients {
     }
     split_lane(place, block, decays, values.roles, gradients, by_decay);
 
-    const TokenTable& table = c_.shared.table;
+    const TokenTable& table = c_.table;
     const Quad read = table.read.of(place, block);
     const Quad erase = table.erase.of(place, block);
     const Quad write = table.write.of(place, block);
     const bool has_beta = c_.p.beta.dtype != 0;
-    float sums[8] = {};
+    float sums[1][8] = {};
     Block by_erase;
     for_block([&](int h, int t) {
-      sums[2 * t] += at(by_decay, h, t);
-      sums[2 * t + 1] +=
+      sums[0][2 * t] += at(by_decay, h, t);
+      sums[0][2 * t + 1] +=
           at(values.k, h, t) * (has_beta ? at(gradients.write, h, t) : at(gradients.erase, h, t));
     });
     for_block([&](int h, int t) {
@@ -312,9 +313,10 @@ class ChannelGradients {
       at(gradients.write, h, t) = at(gradients.write, h, t) * write[t] +
                                   erased * (kErases ? at(values.erase_gate, h, t) : 1.0F);
     });
-    c_.add(place, block, gradients.read, gradients.write, sums);
+    c_.add_keys<1>(place, block, {gradients.read}, {gradients.write});
+    c_.add_sums(place, block, sums);
     if (c_.p.g_per_channel) {
-      inputs_.to_raw_decay(values, c_.step.rows - place.token(block), by_decay, shares);
+      inputs_.to_raw_decay(values, by_decay, shares);
       store_gate(c_, kGradChannelG, place, block, by_decay);
     }
     if constexpr (kErases) {
@@ -326,7 +328,7 @@ class ChannelGradients {
   const StepContext& c_;
   int warp_;
   ChannelInputs<kErases> inputs_;
-  InputBits next_;
+  InputBits bits_[kAhead];
 };
 
 }  // namespace dk::delta_rule::backward

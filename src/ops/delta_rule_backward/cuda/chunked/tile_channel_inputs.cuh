@@ -10,50 +10,46 @@ class GateBits {
  public:
   __device__ __forceinline__ void fetch(const StepContext& c, Tensor gate, dk_dtype dtype,
                                         const Place& place, int block) {
-    if (dtype == DK_FLOAT32) {
-      c.fetch(gate, place, block, words_);
-      return;
-    }
-    uint32_t narrow[4];
-    c.fetch(gate, place, block, narrow);
-#pragma unroll
-    for (int t = 0; t < 4; ++t) words_[t].x = narrow[t];
+    const bool wide = dtype == DK_FLOAT32;
+    c.fetch(gate, place, block, wide ? 4 : 2, [&](bool valid, int t, const char* from) {
+      cuda::load_if(valid && wide, words_[t], from);
+      cuda::load_if(valid && !wide, words_[t][0], from);
+    });
   }
 
   [[nodiscard]] __device__ __forceinline__ Block widen(dk_dtype dtype) const {
     if (dtype == DK_BFLOAT16) return unpack<BFloat16>();
     if (dtype == DK_FLOAT16) return unpack<Float16>();
-    return make_block(
-        [&](int h, int t) { return __uint_as_float(h == 0 ? words_[t].x : words_[t].y); });
+    return make_block([&](int h, int t) { return __uint_as_float(words_[t][h]); });
   }
 
  private:
   template <class T>
   [[nodiscard]] __device__ __forceinline__ Block unpack() const {
-    return make_block([&](int h, int t) { return cuda::unpack_half<T>(words_[t].x, h); });
+    return make_block([&](int h, int t) { return cuda::unpack_half<T>(words_[t][0], h); });
   }
 
-  uint2 words_[4] = {};
+  uint32_t words_[4][2] = {};
 };
 
 __device__ __forceinline__ void store_gate(const StepContext& c, Tensor tensor, const Place& place,
                                            int block, const Block& values) {
   const Rows gate = c.step.tensors[tensor];
-  const int rows = c.has_channel(place) ? c.step.rows - place.token(block) : 0;
+  const int rows = c.rows_of(place, block);
   const auto store = [&]<class T>(T /*type*/) {
-    char* first = cuda::advance(row_of(gate, place.token(block)), c.channel(place), sizeof(T));
+    char* first = c.address(gate, place, block, sizeof(T));
 #pragma unroll
-    for (int t = 0; t < 4; ++t) {
+    for (int t = 0; t < 4; ++t, first = cuda::advance(first, 1, gate.token_bytes)) {
       const float pair[2] = {at(values, 0, t), at(values, 1, t)};
-      auto* to = reinterpret_cast<T*>(cuda::advance(first, t, gate.token_bytes));
-      if (t < rows) cuda::Vector<T, 2>::pack(pair).store_global(to);
+      if (t < rows) cuda::Vector<T, 2>::pack(pair).store_global(reinterpret_cast<T*>(first));
     }
   };
   if (gate) cuda::with_element_type(gate.dtype, store);
 }
 
 struct InputBits {
-  uint32_t q[4], k[4];
+  uint32_t q[4] = {};
+  uint32_t k[4] = {};
   GateBits g, erase;
 
   template <bool kErases>
@@ -130,80 +126,80 @@ class ChannelInputs {
   }
 
   struct Values {
-    Block k;
-    Block raw_g;  // With dt_bias.
-    Block log_decay;
-    Block raw_erase, erase_gate;
     Roles<Block> roles;
+    Block log_decay;
+    // What is needed only at the end waits rounded, in fewer registers. Slopes are only for raw
+    // gates, and those of g are 0 past the end.
+    Operand k, erase_gate, erase_slope, g_slope, a_log_slope;
   };
 
   [[nodiscard]] __device__ __forceinline__ Values read(const InputBits& bits, const Place& place,
                                                        int block) const {
-    const TokenTable& table = c_.shared.table;
-    Values v;
-    v.raw_g = bits.g.widen(p_.g.dtype);
-    const auto activate = [&](bool has_bias, auto function) {
+    const TokenTable& table = c_.table;
+    Values v = {};
+    const Block g = bits.g.widen(p_.g.dtype);
+    const auto activate = [&](dk_decay_form form) {
       const int rows = c_.step.rows - place.token(block);
+      Block slopes[2];
       for_block([&](int h, int t) {
-        if (has_bias) at(v.raw_g, h, t) += bias_[h];
-        const float log_decay = function(at(v.raw_g, h, t));
+        const float raw = form == DK_DECAY_LOG ? at(g, h, t) : at(g, h, t) + bias_[h];
+        const float log_decay = activate_(form, raw);
+        const float2 both = activate_.slopes(form, raw, t < rows ? log_decay : -INFINITY);
         at(v.log_decay, h, t) = t < rows ? log_decay : 0.0F;
+        at(slopes[0], h, t) = both.x;
+        at(slopes[1], h, t) = both.y;
       });
+      if (form == DK_DECAY_LOG) return;
+      v.g_slope = cuda::round_to<BFloat16>(slopes[0]);
+      v.a_log_slope = cuda::round_to<BFloat16>(slopes[1]);
     };
     if (!p_.g_per_channel) {
       const Quad per_head = table.log_decay.of(place, block);
       v.log_decay = make_block([&](int /*h*/, int t) { return per_head[t]; });
     } else if (p_.decay_form == DK_DECAY_LOG) {
-      activate(false, [&](float raw) { return raw * cuda::kLog2E; });
+      activate(DK_DECAY_LOG);
     } else if (p_.decay_form == DK_DECAY_SOFTPLUS) {
-      activate(true, [&](float raw) { return activate_.softplus(raw); });
+      activate(DK_DECAY_SOFTPLUS);
     } else {
-      activate(true, [&](float raw) { return activate_.bounded(raw); });
+      activate(DK_DECAY_BOUNDED);
     }
 
-    if constexpr (kErases) {
-      v.erase_gate = v.raw_erase = bits.erase.widen(p_.erase.dtype);
-      if (p_.gate_form != DK_GATE_ACTIVATED) {
-        const float ceiling = gate_ceiling(p_.gate_form);
-        v.erase_gate = make_block(
-            [&](int h, int t) { return ceiling * cuda::fast_sigmoid(at(v.raw_erase, h, t)); });
-      }
+    Block gate = bits.erase.widen(p_.erase.dtype);
+    if (kErases && p_.gate_form != DK_GATE_ACTIVATED) {
+      const float ceiling = gate_ceiling(p_.gate_form);
+      v.erase_slope = cuda::round_to<BFloat16>(make_block(
+          [&](int h, int t) { return ceiling * cuda::fast_sigmoid_slope(at(gate, h, t)); }));
+      gate = make_block([&](int h, int t) { return ceiling * cuda::fast_sigmoid(at(gate, h, t)); });
     }
+    v.erase_gate = cuda::round_to<BFloat16>(gate);
+    v.k = to_operand(bits.k[0], bits.k[1], bits.k[2], bits.k[3]);
     const Quad read = table.read.of(place, block);
     const Quad erase = table.erase.of(place, block);
     const Quad write = table.write.of(place, block);
     for_block([&](int h, int t) {
-      const float key = at(v.k, h, t) = cuda::unpack_half<BFloat16>(bits.k[t], h);
+      const float key = cuda::unpack_half<BFloat16>(bits.k[t], h);
       at(v.roles.read, h, t) = cuda::unpack_half<BFloat16>(bits.q[t], h) * read[t];
-      at(v.roles.erase, h, t) = key * erase[t] * (kErases ? at(v.erase_gate, h, t) : 1.0F);
+      at(v.roles.erase, h, t) = key * erase[t] * (kErases ? at(gate, h, t) : 1.0F);
       at(v.roles.write, h, t) = key * write[t];
     });
     return v;
   }
 
-  // Turns the gradients of log decays into those of g, and adds those of the lane's first
-  // `rows` tokens to each channel's two shares.
-  __device__ __forceinline__ void to_raw_decay(const Values& v, int rows, Block& gradients,
+  // Turns the gradients of log decays into those of g, and adds to each channel's two shares.
+  __device__ __forceinline__ void to_raw_decay(const Values& v, Block& gradients,
                                                float (&shares)[4]) const {
-    const auto apply = [&](dk_decay_form form) {
-      for_block([&](int h, int t) {
-        const float2 slopes = activate_.slopes(form, at(v.raw_g, h, t), at(v.log_decay, h, t));
-        float& gradient = at(gradients, h, t);
-        if (t < rows) shares[2 * h + 1] += gradient * slopes.y;
-        if (t < rows) shares[2 * h] += gradient * slopes.x;
-        gradient *= slopes.x;
-      });
-    };
-    if (p_.decay_form == DK_DECAY_SOFTPLUS) apply(DK_DECAY_SOFTPLUS);
-    if (p_.decay_form == DK_DECAY_BOUNDED) apply(DK_DECAY_BOUNDED);
+    if (p_.decay_form == DK_DECAY_LOG) return;
+    for_block([&](int h, int t) {
+      float& gradient = at(gradients, h, t);
+      shares[2 * h + 1] += gradient * at(v.a_log_slope, h, t);
+      gradient *= at(v.g_slope, h, t);
+      shares[2 * h] += gradient;
+    });
   }
 
   __device__ __forceinline__ void to_raw_erase(const Values& v, Block& gradients) const {
     if (p_.gate_form == DK_GATE_ACTIVATED) return;
-    const float ceiling = gate_ceiling(p_.gate_form);
-    for_block([&](int h, int t) {
-      at(gradients, h, t) *= ceiling * cuda::fast_sigmoid_slope(at(v.raw_erase, h, t));
-    });
+    for_block([&](int h, int t) { at(gradients, h, t) *= at(v.erase_slope, h, t); });
   }
 
  private:

@@ -20,7 +20,7 @@ class HeadGradients {
       c.fetch(kQ, place_, block, q_[block]);
       c.fetch(kK, place_, block, k_[block]);
     }
-    const TokenTable& table = c.shared.table;
+    const TokenTable& table = c.table;
     const bool erases = warp >= kTokenBlocks;
     int token[2];
     float factor[2];
@@ -43,7 +43,7 @@ class HeadGradients {
   }
 
   __device__ __forceinline__ void run(const Products& products) {
-    const TokenTable& table = c_.shared.table;
+    const TokenTable& table = c_.table;
     Operand q[kTokenBlocks];
     Operand k[kTokenBlocks];
     Operand written[kTokenBlocks];
@@ -54,41 +54,49 @@ class HeadGradients {
     }
     float total = cuda::fast_exp2(table.log_decay.x[kTileTokens - 1]) *
                   (products.overlap(place_, 0) + products.overlap(place_, 1));
+    Block reads[kTokenBlocks];
+    Block erases[kTokenBlocks];
+    Block writes[kTokenBlocks];
 #pragma unroll
     for (int m = 0; m < kTokenBlocks; ++m) {
+      reads[m] = scaled(products.reads.block(m), table.read_from_start, m);
+      erases[m] = scaled(products.reads.block(kTokenBlocks + m), table.erase_from_start, m);
+      writes[m] = scaled(products.writes.block(m), table.to_end, m);
       written[m] = cuda::round_to<BFloat16>(scaled(k[m], table.write_unless_last, m));
-      Block reads = scaled(products.reads.block(m), table.read_from_start, m);
-      Block erases = scaled(products.reads.block(kTokenBlocks + m), table.erase_from_start, m);
-      Block writes = scaled(products.writes.block(m), table.to_end, m);
-      for_block([&](int h, int t) { total += at(written[m], h, t) * at(writes, h, t); });
+      float parts[2] = {};
+      for_block([&](int h, int t) { parts[h] += at(written[m], h, t) * at(writes[m], h, t); });
+      total += parts[0] + parts[1];
+    }
 #pragma unroll
-      for (int n = 0; n < kTokenBlocks; ++n) {
-        if (n <= m) {
-          cuda::add_row_products(reads, written[n], over_earlier(c_.shared, place_, 0, m, n));
-          cuda::add_row_products(erases, written[n], over_earlier(c_.shared, place_, 1, m, n));
-        }
-        if (n >= m) {
-          cuda::add_row_products(writes, q[n], over_later(c_.shared, place_, 0, n, m));
-          cuda::add_row_products(writes, k[n], over_later(c_.shared, place_, 1, n, m));
-        }
-      }
+    for (int pair = 0; pair < kTokenBlocks * kTokenBlocks; ++pair) {
+      const int j = pair % kTokenBlocks;
+      const int i = j + pair / kTokenBlocks;
+      if (i >= kTokenBlocks) continue;
+      cuda::add_row_products(writes[j], q[i], over_later(c_.shared, place_, 0, i, j));
+      cuda::add_row_products(reads[i], written[j], over_earlier(c_.shared, place_, 0, i, j));
+      cuda::add_row_products(erases[i], written[j], over_earlier(c_.shared, place_, 1, i, j));
+      cuda::add_row_products(writes[j], k[i], over_later(c_.shared, place_, 1, i, j));
+    }
 
+    float sums[kTokenBlocks][8] = {};
+#pragma unroll
+    for (int m = 0; m < kTokenBlocks; ++m) {
       const Quad own = own_pairs().of(place_, m);
       const Quad write = table.write.of(place_, m);
-      float sums[8] = {};
       for_block([&](int h, int t) {
         const float query = at(q[m], h, t);
         const float key = at(k[m], h, t);
-        sums[2 * t] += query * at(reads, h, t);
-        sums[2 * t] += key * at(erases, h, t);
-        sums[2 * t] -= at(written[m], h, t) * at(writes, h, t);
-        at(reads, h, t) += own[t] * write[t] * key;
-        const float by_write = at(writes, h, t) + own[t] * query;
-        sums[2 * t + 1] += key * by_write;
-        at(erases, h, t) += write[t] * by_write;
+        sums[m][2 * t] += query * at(reads[m], h, t);
+        sums[m][2 * t] += key * at(erases[m], h, t);
+        sums[m][2 * t] -= at(written[m], h, t) * at(writes[m], h, t);
+        at(reads[m], h, t) += own[t] * write[t] * key;
+        const float by_write = at(writes[m], h, t) + own[t] * query;
+        sums[m][2 * t + 1] += key * by_write;
+        at(erases[m], h, t) += write[t] * by_write;
       });
-      c_.add(place_, m, reads, erases, sums);
     }
+    c_.add_keys(place_, 0, reads, erases);
+    c_.add_sums(place_, 0, sums);
     total = cuda::warp_sum(total);
     float& shared = c_.shared.totals[place_.warp];
     if (place_.lane == 0) shared = c_.step.first_key > 0 ? shared + total : total;
@@ -108,8 +116,8 @@ class HeadGradients {
 
   const StepContext& c_;
   Place place_;
-  uint32_t q_[kTokenBlocks][4];
-  uint32_t k_[kTokenBlocks][4];
+  uint32_t q_[kTokenBlocks][4] = {};
+  uint32_t k_[kTokenBlocks][4] = {};
 };
 
 }  // namespace dk::delta_rule::backward

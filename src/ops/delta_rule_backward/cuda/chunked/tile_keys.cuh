@@ -15,8 +15,7 @@ class KeyFinisher {
 
   // Normalising x takes its gradient d to d - x (x . d) / (x . x + eps). With two blocks of keys,
   // the first is visited twice: for its share of those sums, and to be stored.
-  __device__ __forceinline__ void run() {
-    const bool two_blocks = keys() > kBlockKeys;
+  __device__ __forceinline__ void run(bool two_blocks) {
     float dots[2 * kRows] = {};
 #pragma unroll 1
     for (int visit = 0; visit < (two_blocks ? 3 : 1); ++visit) {
@@ -79,7 +78,7 @@ class KeyFinisher {
   }
   [[nodiscard]] __device__ __forceinline__ int channel() const { return thread_ % 8 * 8; }
   [[nodiscard]] __device__ __forceinline__ bool exists(int first_key, int row, int piece) const {
-    return token(row) < c_.step.rows && first_key + channel() + 64 * piece < keys();
+    return token(row) < rows_ && first_key + channel() + 64 * piece < keys();
   }
   [[nodiscard]] __device__ __forceinline__ void* address(Tensor tensor, int first_key, int row,
                                                          int piece) const {
@@ -89,9 +88,9 @@ class KeyFinisher {
 
   __device__ __forceinline__ void fetch(int first_key) {
     for_pieces([&](int row, int piece) {
-      const uint4 words = cuda::load_if(exists(first_key, row, piece),
-                                        address(row % 2 == 0 ? kQ : kK, first_key, row, piece));
-      inputs_[row][piece] = {{words.x, words.y, words.z, words.w}};
+      inputs_[row][piece] = {};
+      cuda::load_if(exists(first_key, row, piece), inputs_[row][piece].words,
+                    address(row % 2 == 0 ? kQ : kK, first_key, row, piece));
     });
   }
 
@@ -109,6 +108,7 @@ class KeyFinisher {
   }
 
   const StepContext& c_;
+  int rows_ = c_.step.rows;
   unsigned thread_;
   Piece inputs_[kRows][kPieces] = {};
 };

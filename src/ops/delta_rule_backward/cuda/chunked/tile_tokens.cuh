@@ -29,7 +29,7 @@ class TokenBits {
     const chunked::DecayActivation activate(p, c.step.head);
     const float bias = p.dt_bias ? p.dt_bias.load<float>(p.dt_bias.offset(c.step.head)) : 0.0F;
     const dk_dtype gate_dtype = c.step.tensors[kHeadGate].dtype;
-    TokenTable& table = c.shared.table;
+    TokenTable& table = c.table;
     const int lane = cuda::fresh_lane();
     float log_decay[2];
     float erase[2];
@@ -82,7 +82,7 @@ class TokenBits {
 // Adds up the warps' sums, and stores the gradients of the gates that are given per head.
 template <Gates kGates>
 __device__ __forceinline__ void finish_tokens(const StepContext& c) {
-  const TokenTable& table = c.shared.table;
+  const TokenTable& table = c.table;
   const int lane = cuda::fresh_lane();
   float sums[4] = {};
   float total = 0.0F;

@@ -1,4 +1,4 @@
-// The order of a block's steps, and the copies that run ahead of them.
+// Which tiles a block takes, and the order of its steps.
 #pragma once
 
 #include "ops/delta_rule_backward/cuda/chunked/tile.cuh"
@@ -77,130 +77,99 @@ __device__ __forceinline__ int value_head(const delta_rule::Problem& p, int key_
                        : key_head * group_size(p) + member;
 }
 
-// Fills in the step at the cursor, and moves that on. One warp does it, a tensor a lane.
-__device__ __forceinline__ void plan_step(const delta_rule::Problem& p, TileShared& shared,
-                                          Step& step) {
-  const int lane = cuda::fresh_lane();
-  Cursor at = shared.cursor;
-  while (at.item < kMostTilesPerBlock && shared.items[at.item].rows == 0) ++at.item;
-  __syncwarp();
-  if (at.item == kMostTilesPerBlock) {
-    if (lane == 0) step.rows = 0;
-    if (lane == 0) shared.cursor = at;
-    __syncwarp();
-    return;
-  }
-  const Item item = shared.items[at.item];
-  const int head = value_head(p, item.key_head, at.member);
-  if (lane < kTensors) {
-    const Source& source = shared.sources.of[lane];
-    const int64_t offset = item.batch * source.batch + item.begin * source.token +
-                           item.tile * source.tile + head * source.head +
-                           item.key_head * source.key_head;
-    step.tensors[lane] = {source.data + offset, source.row, source.dtype};
-  }
-  if (lane == 0) {
-    step.rows = item.rows;
-    step.first_key = at.first_key;
-    step.head = head;
-    step.starts_item = at.member == 0;
-    step.ends_head = at.first_key + kBlockKeys >= p.key_dim;
-    step.ends_item = step.ends_head && at.member + 1 == group_size(p);
-    // nvcc 13.0 drops the zeros from a choice between partly initialised structs.
-    shared.cursor.item = step.ends_item ? at.item + 1 : at.item;
-    shared.cursor.member = step.ends_item ? 0 : at.member + int{step.ends_head};
-    shared.cursor.first_key = step.ends_head ? 0 : at.first_key + kBlockKeys;
-  }
-  __syncwarp();
-}
-
-// Fills the stages in turn. Every thread of the block takes part.
-class StageLoader {
+// Works out a block's steps in order. One warp does it, a tensor a lane.
+class StepPlanner {
  public:
-  __device__ __forceinline__ StageLoader(const delta_rule::Problem& p, const Step* steps)
-      : p_(p), steps_(steps) {}
-
-  // Starts copying the next slice, if there is one, as a group of copies.
-  __device__ __forceinline__ void start(TileStage& stage, int warp) {
-    const Step& step = steps_[index_];
-    if (step.rows > 0) {
-      const unsigned thread = warp * cuda::kWarpSize + cuda::fresh_lane();
-      copy_rows(stage.gradients.half<0>(), step, kGradO, thread);
-      copy_rows(stage.gradients.half<1>(), step, kGradResiduals, thread);
-      copy_rows(stage.residuals, step, kResiduals, thread);
-      copy_states(stage.states[0], step, kStates, thread);
-      copy_states(stage.states[1], step, kGradStates, thread);
-      column_ += kSliceColumns;
-      if (columns() <= 0) {
-        prefetch(step, thread);
-        column_ = 0;
-        index_ = (index_ + 1) % kStepRing;
-      }
+  __device__ __forceinline__ void next(const delta_rule::Problem& p, const TileShared& shared,
+                                       Step& step) {
+    while (item_ < kMostTilesPerBlock && shared.items[item_].rows == 0) ++item_;
+    const int lane = cuda::fresh_lane();
+    __syncwarp();
+    if (item_ == kMostTilesPerBlock) {
+      if (lane == 0) step.rows = 0;
+      __syncwarp();
+      return;
     }
-    cuda::close_copy_group();
+    const Item item = shared.items[item_];
+    const int head = value_head(p, item.key_head, member_);
+    const bool ends_head = first_key_ + kBlockKeys >= p.key_dim;
+    const bool ends_item = ends_head && member_ + 1 == group_size(p);
+    if (lane < kTensors) {
+      const Source& source = shared.sources.of[lane];
+      const int64_t offset = item.batch * source.batch + item.begin * source.token +
+                             item.tile * source.tile + head * source.head +
+                             item.key_head * source.key_head;
+      step.tensors[lane] = {source.data + offset, source.row, source.dtype};
+    }
+    if (lane == 0) {
+      step.rows = item.rows;
+      step.first_key = first_key_;
+      step.head = head;
+      step.starts_item = member_ == 0;
+      step.ends_head = ends_head;
+      step.ends_item = ends_item;
+    }
+    __syncwarp();
+    item_ += int{ends_item};
+    member_ = ends_item ? 0 : member_ + int{ends_head};
+    first_key_ = ends_head ? 0 : first_key_ + kBlockKeys;
   }
 
  private:
-  [[nodiscard]] __device__ __forceinline__ int columns() const {
-    return static_cast<int>(p_.value_dim) - column_;
-  }
-
-  template <class Tile>
-  __device__ __forceinline__ void copy_rows(Tile& tile, const Step& step, Tensor tensor,
-                                            unsigned thread) const {
-    const auto column = static_cast<int>(thread % 8 * 8);
-    const int rows = column < columns() ? step.rows : 0;
-    Rows from = step.tensors[tensor];
-    from.first = cuda::advance(from.first, column_ + column, 2);
-#pragma unroll
-    for (int row = 0; row < kTileTokens; row += kTileThreads / 8) {
-      const int token = row + token_in_row(static_cast<int>(thread / 8));
-      cuda::copy_async(tile.at(row, 0, thread / 8, column), row_of(from, token), token < rows);
-    }
-  }
-
-  __device__ __forceinline__ void copy_states(uint4 (&to)[kSliceColumns / 16][kTileThreads],
-                                              const Step& step, Tensor tensor,
-                                              unsigned thread) const {
-    Rows from = step.tensors[tensor];
-    const unsigned byte = step.first_key * (Trail::kBlockBytes / 16) + 16 * thread;
-    const int count = byte < static_cast<unsigned>(from.token_bytes) ? columns() : 0;
-    from.first = cuda::advance(row_of(from, column_ / 16), static_cast<int>(byte), 1);
-#pragma unroll
-    for (int i = 0; i < kSliceColumns / 16; ++i) {
-      cuda::copy_async(&to[i][thread], row_of(from, i), 16 * i < count);
-    }
-  }
-
-  // Asks L2 for what the step reads without a stage.
-  __device__ __forceinline__ void prefetch(const Step& step, unsigned thread) const {
-    const auto token = static_cast<int>(thread / 4);
-    const unsigned part = thread % 4;
-    const unsigned channel = step.first_key + 32 * part;
-    if (token >= step.rows) return;
-    if (const Rows own = step.tensors[part == 0 ? kHeadG : (part == 1 ? kHeadGate : kNorms)]) {
-      cuda::prefetch_to_l2(row_of(own, token));
-    }
-    if (channel >= p_.key_dim) return;
-    const auto ask = [&](Tensor tensor, unsigned byte) {
-      cuda::prefetch_to_l2(row_of(step.tensors[tensor], token) + byte);
-    };
-    const auto ask_gate = [&](Tensor tensor, dk_dtype dtype) {
-      ask(tensor, dtype == DK_FLOAT32 ? 4 * channel : 2 * channel);
-      if (dtype == DK_FLOAT32 && channel + 16 < p_.key_dim) ask(tensor, 4 * channel + 64);
-    };
-    if (step.starts_item) {
-      ask(kQ, 2 * channel);
-      ask(kK, 2 * channel);
-    }
-    if (p_.g_per_channel) ask_gate(kChannelG, p_.g.dtype);
-    if (p_.erase_per_channel) ask_gate(kChannelErase, p_.erase.dtype);
-  }
-
-  const delta_rule::Problem& p_;
-  const Step* steps_;
-  unsigned index_ = 0;
-  int column_ = 0;
+  int item_ = 0;
+  int member_ = 0;  // Among the value heads of the key head.
+  int first_key_ = 0;
 };
+
+// Zeroes what no step writes: rows of no sequence or of a padding one, and idle tiles' shares.
+__attribute__((noinline)) inline __device__ void zero_unused(const Problem& p, const TileWork& work,
+                                                             const Item* items) {
+  const delta_rule::Problem& f = p.forward;
+  const auto for_tensors = [&](auto function) {
+    function(p.grad_q, true, f.key_dim);
+    function(p.grad_k, true, f.key_dim);
+    if (p.grad_g) function(p.grad_g, false, f.g_per_channel ? f.key_dim : 1);
+    if (p.grad_beta) function(p.grad_beta, false, 1);
+    if (p.grad_erase) function(p.grad_erase, false, f.erase_per_channel ? f.key_dim : 1);
+  };
+  if (f.sequences.leading_gap().end > 0 || f.sequences.trailing_gap().begin < f.sequences.tokens) {
+    cuda::zero_gaps(f.sequences, p.grad_v, f.value_heads, f.value_dim);
+    for_tensors([&](const View<4>& view, bool by_key_head, int64_t channels) {
+      cuda::zero_gaps(f.sequences, view, by_key_head ? f.key_heads : f.value_heads, channels);
+    });
+  }
+  for (int index = 0; index < kMostTilesPerBlock && items[index].tile >= 0; ++index) {
+    const Item& item = items[index];
+    for (int member = 0; item.rows == 0 && member < group_size(f); ++member) {
+      const int head = value_head(f, item.key_head, member);
+      const int64_t shares = work.shares != nullptr ? 2 * TileWork::share_channels(f) : 0;
+      for (int64_t i = threadIdx.x; i < shares; i += blockDim.x) {
+        work.shares_of(f, head, item.tile)[i] = 0.0F;
+      }
+      if (item.zero_rows == 0) continue;
+      for_tensors([&](View<4> view, bool by_key_head, int64_t channels) {
+        view.data = chunked::rows_of(view, 0, 0, by_key_head ? item.key_head : head, 0).first;
+        cuda::zero_rows(view, item.batch, {item.begin, item.begin + item.zero_rows}, 1, channels,
+                        cuda::share_of_block());
+      });
+    }
+  }
+}
+
+// Finds the block's items, and waits for the scans.
+__device__ __forceinline__ void start_tiles(const Problem& p, const TileWork& work,
+                                            const Sources& sources, TileShared& shared) {
+  if (threadIdx.x < kTensors) shared.sources.of[threadIdx.x] = sources.of[threadIdx.x];
+  // The scans that this grid may overlap do not write index tensors, and have waited for them.
+  if (threadIdx.x < kMostTilesPerBlock) {
+    shared.items[threadIdx.x] = find_item(p.forward, work, static_cast<int>(threadIdx.x));
+  }
+  __syncthreads();
+  cuda::wait_for_previous_grid();
+  cuda::allow_next_grid();
+  if (cuda::has_indices(p.forward.sequences) || p.forward.sequences.first_valid_slot > 0) {
+    zero_unused(p, work, shared.items);
+  }
+}
 
 }  // namespace dk::delta_rule::backward
