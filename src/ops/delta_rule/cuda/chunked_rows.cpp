@@ -1,6 +1,7 @@
 // The table rows of the chunked tensor-core kernels, and the measured times that plan their calls.
 #include "ops/delta_rule/cuda/chunked/builds.h"
 #include "ops/delta_rule/kernels.h"
+#include "platform/cuda/hopper.h"
 
 namespace dk::delta_rule {
 namespace chunked {
@@ -53,7 +54,7 @@ const Kernel<Problem> kCudaChunked = {
 const Kernel<Problem> kCudaHopper = {
     .name = "cuda_hopper",
     .backend = Backend::kCuda,
-    .unavailable = chunked::needs_hopper,
+    .unavailable = cuda::needs_hopper,
     .supports = chunked::hopper_supports,
     .workspace_bytes = chunked::workspace_bytes<chunked::hopper_variants>,
     .run = chunked::run<chunked::hopper_variants>,

@@ -192,10 +192,6 @@ Verdict supports(const Problem& p, const Context& /*context*/) {
   return accepts();
 }
 
-const char* needs_hopper(dk_device device) {
-  return cuda::device_info(device.index).capability == 90 ? nullptr : "it needs an sm_90 card";
-}
-
 Verdict hopper_supports(const Problem& p, const Context& context) {
   if (const Verdict shared = supports(p, context); shared.kind != Verdict::kAccepts) return shared;
   if (p.q.dtype != DK_BFLOAT16) return declines("the inputs are not bf16");

@@ -5,6 +5,7 @@
 #include "ops/delta_rule_backward/cuda/chunked/builds.h"
 #include "ops/delta_rule_backward/kernels.h"
 #include "platform/cuda/device.h"
+#include "platform/cuda/hopper.h"
 
 namespace dk::delta_rule::backward {
 namespace {
@@ -153,7 +154,7 @@ const Kernel<Problem> kCudaChunked = {
 const Kernel<Problem> kCudaHopper = {
     .name = "cuda_hopper",
     .backend = Backend::kCuda,
-    .unavailable = chunked::needs_hopper,
+    .unavailable = cuda::needs_hopper,
     .supports = supports<chunked::hopper_supports>,
     .workspace_bytes = workspace_bytes<hopper_variants>,
     .run = run<hopper_variants, launch_hopper_tiles>,

@@ -126,7 +126,6 @@ void run_plan(Scans scans, const Context& context, Plan plan);
 Verdict supports(const Problem& p, const Context& context);
 
 // What the Hopper kernels ask besides.
-const char* needs_hopper(dk_device device);
 Verdict hopper_supports(const Problem& p, const Context& context);
 
 // Whether a gate can be read four channels at a time.
