@@ -165,7 +165,9 @@ TEST_P(DeltaRuleSizes, LargeNumberOfChunksInOneSequence) {
     tensor->hidden_axis = 1;
     tensor->hidden = (on_cuda() ? 65536 : 64) * int64_t{64};  // The host has no grid.
   }
-  if (const auto outcome = run(*tail)) expect_matches(*tail, *outcome, expected);
+  std::optional<double> limit;  // The key repeats too, which gradients feel even under decay.
+  if (tail->backward) limit = repeated_key_factor(DK_BFLOAT16, 1) * gradient_limit(DK_BFLOAT16);
+  if (const auto outcome = run(*tail)) expect_matches(*tail, *outcome, expected, limit);
 }
 
 DK_TEST_EACH_KERNEL(DeltaRuleSizes, "delta_rule");

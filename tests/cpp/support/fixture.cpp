@@ -249,8 +249,10 @@ void KernelTest::expect_gradients_match(const Call& call, const Outcome& actual,
     const Tensor& right = expected.gradient(name);
     const double least = least_norm(tensor);
     const double own_limit = std::max(limit, gradient_limit(tensor.dtype));
+    // One token's gradient of q is one such sum times its key.
+    const bool one_token = per_token && tensor.shape[0] * tensor.shape[1] == 1;
     const bool by_chance =
-        relative_error(tensor, right, least) > own_limit && has_few_elements(right);
+        relative_error(tensor, right, least) > own_limit && (one_token || has_few_elements(right));
     expect_close(call, name, tensor, right, own_limit,
                  by_chance ? std::max(least, typical_norm(call, kernel().op, name)) : least);
     if (per_token) expect_unused_tokens_zero(call, name, tensor, footprint);

@@ -68,6 +68,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     const StepContext context = {p.forward, shared, key_sums, step, shared.tables[index % 2]};
     TokenBits<Gradients::kGates> tokens;
     if (warp == 0) tokens.fetch(context);
+    Gradients gradients(context, warp);
 
     // Sum over value channels.
     Products products = {};
@@ -83,7 +84,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     }
 
     // Sum over pairs of tokens.
-    Gradients gradients(context, products, warp);
+    gradients.share_pairs(products);
     if (warp == kPlanningWarp) {
       planner.next(p.forward, shared, shared.steps[(index + kStepRing - 1) % kStepRing]);
     }

@@ -65,6 +65,9 @@ __device__ __forceinline__ void compute(const delta_rule::Problem& p, TileShared
   unsigned slice = 0;
 #pragma unroll 1
   for (unsigned index = 0; shared.steps[index % kStepRing].rows > 0; ++index) {
+    const StepContext context = context_of(p, shared, index);
+    Gradients gradients(context, warp);
+
     // Sum over value channels.
     Products products = {};
     auto left = static_cast<int>(p.value_dim);
@@ -77,8 +80,7 @@ __device__ __forceinline__ void compute(const delta_rule::Problem& p, TileShared
 
     // Sum over pairs of tokens.
     shared.ready.wait(index % 2);
-    const StepContext context = context_of(p, shared, index);
-    Gradients gradients(context, products, warp);
+    gradients.share_pairs(products);
     shared.paired.arrive();
     shared.paired.wait(index % 2);
     gradients.run(products);
