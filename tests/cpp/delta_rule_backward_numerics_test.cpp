@@ -58,7 +58,8 @@ class DeltaRuleBackwardNumerics : public KernelTest {
       if (!rounds || std::string(each.name) != "grad_g") continue;
       const Tensor& right = expected.gradient(each.name);
       const double fla = beta > 1 ? kFlaDecayErrorAtLargeBeta : kFlaDecayError;
-      expect_close(call, each.name, each.tensor, right, fla, beta > 1 ? 0 : norm_of(expected.output));
+      expect_close(call, each.name, each.tensor, right, fla,
+                   beta > 1 ? 0 : norm_of(expected.output));
       each.tensor.values = right.values;
     }
     const double limit = repeated_key_factor(spec.dtype, beta) * gradient_limit(spec.dtype);

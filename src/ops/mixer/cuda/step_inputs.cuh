@@ -150,7 +150,7 @@ class Gate {
   }
 
   [[nodiscard]] __device__ __forceinline__ float beta(const Args& a) const {
-    return delta_rule::gate_factor(a.options, a.options.beta, other_, true);
+    return delta_rule::gate_factor(a.options.gate_form, a.options.beta, other_, true);
   }
 
  private:

@@ -65,7 +65,8 @@ class HeadGradients {
 #pragma unroll
     for (int m = 0; m < kTokenBlocks; ++m) {
       reads[m] = scaled(products.reads.block(m), table.read_from_start.of(place, m));
-      erases[m] = scaled(products.reads.block(kTokenBlocks + m), table.erase_from_start.of(place, m));
+      erases[m] =
+          scaled(products.reads.block(kTokenBlocks + m), table.erase_from_start.of(place, m));
       writes[m] = scaled(products.writes.block(m), table.to_end.of(place, m));
       written[m] = cuda::round_to<BFloat16>(scaled(k[m], table.write_unless_last.of(place, m)));
       float parts[2] = {};
