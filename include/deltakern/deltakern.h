@@ -8,6 +8,7 @@
  *   captured in a CUDA graph.
  * - Strings that the library returns last as long as the process, unless noted.
  * - A refused call has written nothing. Every function is thread-safe.
+ * - The state and layer objects own memory, and their headers say where they differ from this.
  */
 #ifndef DELTAKERN_DELTAKERN_H_
 #define DELTAKERN_DELTAKERN_H_
@@ -17,7 +18,9 @@
 #include "deltakern/causal_conv.h"
 #include "deltakern/delta_rule.h"
 #include "deltakern/gated_norm.h"
+#include "deltakern/layer.h"
 #include "deltakern/mixer.h"
 #include "deltakern/runtime.h"
+#include "deltakern/state.h"
 
 #endif /* DELTAKERN_DELTAKERN_H_ */
