@@ -77,13 +77,18 @@ template <class T>
 DK_UNCHECKED void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   const LaneOperands* lanes = emulator::exchange(widen_operands<T>(a, b0, b1));
   const int lane = emulator::lane();
-  for (int i = 0; i < 4; ++i) {
-    const LaneOperands* row = lanes + lane / 4 * 4;
-    const LaneOperands* column = lanes + (lane % 4 * 2 + i % 2) * 4;
-    for (int k = 0; k < 16; ++k) {
-      d[i] += row[k % 8 / 2].a[k / 8 * 2 + i / 2][k % 2] * column[k % 8 / 2].b[k / 8][k % 2];
+  const LaneOperands* rows = lanes + lane / 4 * 4;
+  const LaneOperands* columns = lanes + lane % 4 * 8;
+  float sums[4] = {d[0], d[1], d[2], d[3]};  // Local, so that they stay in registers.
+#pragma GCC unroll 16
+  for (int k = 0; k < 16; ++k) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      sums[i] += rows[k % 8 / 2].a[k / 8 * 2 + i / 2][k % 2] *
+                 columns[i % 2 * 4 + k % 8 / 2].b[k / 8][k % 2];
     }
   }
+  for (int i = 0; i < 4; ++i) d[i] = sums[i];
 }
 
 DK_UNCHECKED inline void mma_tf32(float (&d)[4], const float (&a)[4], float b0, float b1) {

@@ -101,16 +101,20 @@ struct PendingProduct {
     for (int i = 0; i < 2 * eighths; ++i) {
       const int n = i / 2 * 8 + first_column + i % 2;
       float* out = d[i / 2] + i % 2;
-      if (!accumulate) out[0] = out[2] = 0;
+      float upper = accumulate ? out[0] : 0;
+      float lower = accumulate ? out[2] : 0;
+#pragma GCC unroll 16
       for (int k = 0; k < 16; ++k) {
         const uint32_t at = transpose_b
                                 ? n / 64 * leading + n % 64 * 2 + k / 8 * stride + k % 8 * 128
                                 : n / 8 * stride + n % 8 * 128 + k * 2;
         const uint32_t address = start + at;
         const float b = to_float(*reinterpret_cast<const BFloat16*>(shared + swizzle(address)));
-        out[0] += a[0][k] * b;
-        out[2] += a[1][k] * b;
+        upper += a[0][k] * b;
+        lower += a[1][k] * b;
       }
+      out[0] = upper;
+      out[2] = lower;
     }
   }
 };
