@@ -19,10 +19,11 @@ using Backward = DeltaRuleBackwardCall;
 
 constexpr double kFloatRounding = 0x1p-24;
 
-// flash-linear-attention 0.6.2's errors in grad_g with one key, on an H100: relative to grad_v for
-// beta <= 1, and to itself for beta = 1.9. They are the limits of kernels on tensor cores.
-constexpr double kFlaDecayError = 9e-2;
-constexpr double kFlaDecayErrorAtLargeBeta = 2.3e-1;
+// flash-linear-attention 0.6.2's errors in grad_g with one key repeated 2048 times, on an H100:
+// relative to grad_v for beta <= 1, and to itself for beta = 1.9. They are the limits of kernels on
+// tensor cores.
+constexpr double kFlaDecayError = 9.2e-2;
+constexpr double kFlaDecayErrorAtLargeBeta = 2.4e-1;
 constexpr std::string_view kGeneralCuda = "cuda_recurrent";
 
 class DeltaRuleBackwardNumerics : public KernelTest {

@@ -223,11 +223,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize,
 int64_t row_groups(const Problem& p) { return ceil_div<int64_t>(p.forward.channels, kWarps); }
 
 // Long tiles are best, but a few waves of blocks even out the multiprocessors' work.
-RowTiles row_tiles(const Problem& p, const Context& context, int64_t waves = 4) {
+RowTiles row_tiles(const Problem& p, const Context& context) {
+  constexpr int64_t kWaves = 8;
   const int64_t step = kWarpSize * int64_t{16} / size_of(p.forward.x.dtype);
   return {p,
           {.step = step, .halo = kMargin, .overhead = 2 * step},
-          parts_to_fill(context, row_groups(p), waves * kResidentBlocks)};
+          parts_to_fill(context, row_groups(p), kWaves * kResidentBlocks)};
 }
 
 template <class T, bool kExtras>

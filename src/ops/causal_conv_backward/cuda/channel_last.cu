@@ -249,10 +249,10 @@ int64_t channel_groups(const Problem& p) {
 }
 
 // All blocks are resident at once: a lone warp is too slow to end a call with.
-RowTiles channel_tiles(const Problem& p, const Context& context, int64_t waves = 1) {
+RowTiles channel_tiles(const Problem& p, const Context& context) {
   return {p,
           {.step = kBatch, .halo = kHalo, .overhead = 24},
-          parts_to_fill(context, channel_groups(p), waves * (kResidentThreads / block_threads(p)))};
+          parts_to_fill(context, channel_groups(p), kResidentThreads / block_threads(p))};
 }
 
 template <class T>

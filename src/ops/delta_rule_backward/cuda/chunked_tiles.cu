@@ -68,7 +68,6 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     const StepContext context = {p.forward, shared, key_sums, step, shared.tables[index % 2]};
     TokenBits<Gradients::kGates> tokens;
     if (warp == 0) tokens.fetch(context);
-    Gradients gradients(context, warp);
 
     // Sum over value channels.
     Products products = {};
@@ -84,7 +83,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     }
 
     // Sum over pairs of tokens.
-    gradients.share_pairs(products);
+    Gradients gradients(context, products, warp);
     if (warp == kPlanningWarp) {
       planner.next(p.forward, shared, shared.steps[(index + kStepRing - 1) % kStepRing]);
     }
@@ -107,9 +106,13 @@ __global__ void __launch_bounds__(kTileThreads, 1)
 }  // namespace
 
 void launch_portable_tiles(const Problem& p, const Context& context, const TileWork& work) {
-  launch_tiles(p, work, kTileThreads, [&]<class Gradients>(const cuda::LaunchShape& shape) {
-    cuda::launch<tile_kernel<Gradients>>(context, shape, p, work, make_sources(p, work));
-  });
+  if (!chunked::needs_channel_gates(p.forward)) {
+    launch_tiles<tile_kernel<HeadGradients>>(p, context, work, kTileThreads);
+  } else if (!p.forward.erase_per_channel) {
+    launch_tiles<tile_kernel<ChannelGradients<false>>>(p, context, work, kTileThreads);
+  } else {
+    launch_tiles<tile_kernel<ChannelGradients<true>>>(p, context, work, kTileThreads);
+  }
 }
 
 }  // namespace dk::delta_rule::backward

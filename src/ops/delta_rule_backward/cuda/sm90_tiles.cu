@@ -65,9 +65,6 @@ __device__ __forceinline__ void compute(const delta_rule::Problem& p, TileShared
   unsigned slice = 0;
 #pragma unroll 1
   for (unsigned index = 0; shared.steps[index % kStepRing].rows > 0; ++index) {
-    const StepContext context = context_of(p, shared, index);
-    Gradients gradients(context, warp);
-
     // Sum over value channels.
     Products products = {};
     auto left = static_cast<int>(p.value_dim);
@@ -80,7 +77,8 @@ __device__ __forceinline__ void compute(const delta_rule::Problem& p, TileShared
 
     // Sum over pairs of tokens.
     shared.ready.wait(index % 2);
-    gradients.share_pairs(products);
+    const StepContext context = context_of(p, shared, index);
+    Gradients gradients(context, products, warp);
     shared.paired.arrive();
     shared.paired.wait(index % 2);
     gradients.run(products);
@@ -126,9 +124,13 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void launch_hopper_tiles(const Problem& p, const Context& context, const TileWork& work) {
-  launch_tiles(p, work, kThreads, [&]<class Gradients>(const cuda::LaunchShape& shape) {
-    cuda::launch<tile_kernel<Gradients>>(context, shape, p, work, make_sources(p, work));
-  });
+  if (!chunked::needs_channel_gates(p.forward)) {
+    launch_tiles<tile_kernel<HeadGradients>>(p, context, work, kThreads);
+  } else if (!p.forward.erase_per_channel) {
+    launch_tiles<tile_kernel<ChannelGradients<false>>>(p, context, work, kThreads);
+  } else {  // With fewer registers this one spills, and takes a third longer.
+    launch_portable_tiles(p, context, work);
+  }
 }
 
 }  // namespace dk::delta_rule::backward

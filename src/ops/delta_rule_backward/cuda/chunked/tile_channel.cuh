@@ -15,41 +15,36 @@ class ChannelGradients {
  public:
   static constexpr Gates kGates = Gates::kPerChannel;
 
-  __device__ __forceinline__ ChannelGradients(const StepContext& c, int warp)
-      : c_(c), warp_(warp), inputs_(c, Place{warp}) {}
-
-  // Also starts reading the inputs, for which there were no registers before.
-  __device__ __forceinline__ void share_pairs(const Products& products) {
-    const Place place{warp_};
+  // Starts reading the inputs, and shares the warp's pairs.
+  __device__ __forceinline__ ChannelGradients(const StepContext& c, const Products& products,
+                                              int warp)
+      : c_(c), warp_(warp), inputs_(c, Place{warp}) {
+    const Place place{warp};
 #pragma unroll
-    for (int m = 0; m < kAhead; ++m) bits_[m].template fetch<kErases>(c_, place, m);
-    store_pairs(c_.shared, place, [&](int block) {
+    for (int m = 0; m < kAhead; ++m) bits_[m].template fetch<kErases>(c, place, m);
+    store_pairs(c.shared, place, [&](int block) {
       Block pairs = products.pairs.block(block);
-      if (block == warp_ % kTokenBlocks && place.quad == place.pair / 2) {
+      if (block == warp % kTokenBlocks && place.quad == place.pair / 2) {
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
           const float near[4] = {at(pairs, row, 0), at(pairs, row, 1), at(pairs, row, 2),
                                  at(pairs, row, 3)};
-          c_.shared.near_pairs[warp_ / kTokenBlocks][pair_token(place, row)] = Quad::pack(near);
+          c.shared.near_pairs[warp / kTokenBlocks][pair_token(place, row)] = Quad::pack(near);
         }
       }
       return pairs;
     });
   }
 
-  // The loops over blocks are not unrolled, to fit the instruction cache. Their arrays shift.
   __device__ __forceinline__ void run(const Products& products) {
-    Decayed decayed[kTokenBlocks] = {};
-#pragma unroll 1
+    Decayed decayed[kTokenBlocks];
+#pragma unroll
     for (int block = 0; block < kTokenBlocks; ++block) {
       const Place place{warp_};
-      const Values values = inputs_.read(bits_[0], place, block);
-      shift(bits_);
-      if constexpr (kAhead < kTokenBlocks) {
-        bits_[kAhead - 1].template fetch<kErases>(c_, place, block + kAhead);
-      }
-      shift(decayed);
-      decayed[kTokenBlocks - 1] = decay_block(place, values);
+      InputBits& bits = bits_[block % kAhead];
+      const Values values = inputs_.read(bits, place, block);
+      if (block + kAhead < kTokenBlocks) bits.template fetch<kErases>(c_, place, block + kAhead);
+      decayed[block] = decay_block(place, values);
     }
 
     bits_[0] = {};
@@ -57,11 +52,13 @@ class ChannelGradients {
     Outside outside[kTokenBlocks];
     join_blocks(products, decayed, outside);
 
+    // Unrolled, this would not fit the instruction cache.
     float shares[4] = {};
 #pragma unroll 1
     for (int block = 0; block < kTokenBlocks; ++block) {
       finish_block(block, outside[0], shares);
-      shift(outside);
+#pragma unroll
+      for (int m = 1; m < kTokenBlocks; ++m) outside[m - 1] = outside[m];
     }
     const Place place{warp_};
     cuda::warp_sums<4>(shares);
@@ -88,12 +85,6 @@ class ChannelGradients {
     Roles<Operand> gradients;  // Rounded, or the registers would spill.
     float through[2];
   };
-
-  template <class T, int kCount>
-  static __device__ __forceinline__ void shift(T (&blocks)[kCount]) {
-#pragma unroll
-    for (int m = 1; m < kCount; ++m) blocks[m - 1] = blocks[m];
-  }
 
   static __device__ __forceinline__ Block widen(const Operand& rounded) {
     return make_block([&](int h, int t) { return at(rounded, h, t); });
@@ -301,7 +292,7 @@ class ChannelGradients {
       for (int t = 0; t < 4; ++t) at(by_decay, h, t) = through;
     }
     bits_[0] = {};
-    bits_[0].template fetch<kErases>(c_, place, block + 1);
+    bits_[0].template fetch<kErases>(c_, place, block + 1);  // Any earlier, registers would spill.
     split_lane(place, block, decays, values.roles, gradients, by_decay);
 
     const TokenTable& table = c_.table;

@@ -12,42 +12,37 @@ class HeadGradients {
  public:
   static constexpr Gates kGates = Gates::kPerHead;
 
-  // Starts reading q and k, which needs no table.
-  __device__ __forceinline__ HeadGradients(const StepContext& c, int warp) : c_(c), warp_(warp) {
-    const Place place{warp};
+  // Starts reading q and k, and shares the warp's pairs.
+  __device__ __forceinline__ HeadGradients(const StepContext& c, const Products& products, int warp)
+      : c_(c), place_{warp} {
 #pragma unroll
     for (int block = 0; block < kTokenBlocks; ++block) {
-      c.fetch(kQ, place, block, q_[block]);
-      c.fetch(kK, place, block, k_[block]);
+      c.fetch(kQ, place_, block, q_[block]);
+      c.fetch(kK, place_, block, k_[block]);
     }
-  }
-
-  __device__ __forceinline__ void share_pairs(const Products& products) const {
-    const Place place{warp_};
-    const TokenTable& table = c_.table;
-    const bool erases = warp_ >= kTokenBlocks;
+    const TokenTable& table = c.table;
+    const bool erases = warp >= kTokenBlocks;
     int token[2];
     float factor[2];
     float log_decay[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      token[row] = pair_token(place, row);
+      token[row] = pair_token(place_, row);
       factor[row] = (erases ? table.erase : table.read).x[token[row]];
       log_decay[row] = table.log_decay.x[token[row]];
     }
-    store_pairs(c_.shared, place, [&](int block) {
-      const Quad earlier = table.log_decay.of(place, block);
+    store_pairs(c.shared, place_, [&](int block) {
+      const Quad earlier = table.log_decay.of(place_, block);
       return make_block([&](int row, int t) {
         const float pair = at(products.pairs.block(block), row, t) * factor[row];
-        const int distance = token[row] - place.token(block) - t;
+        const int distance = token[row] - place_.token(block) - t;
         if (t / 2 == row && distance == 0 && !erases) own_pairs().x[token[row]] = pair;
         return distance > 0 ? pair * cuda::fast_exp2(log_decay[row] - earlier[t]) : 0.0F;
       });
     });
   }
 
-  __device__ __forceinline__ void run(const Products& products) const {
-    const Place place{warp_};
+  __device__ __forceinline__ void run(const Products& products) {
     const TokenTable& table = c_.table;
     Operand q[kTokenBlocks];
     Operand k[kTokenBlocks];
@@ -58,17 +53,16 @@ class HeadGradients {
       k[m] = to_operand(k_[m][0], k_[m][1], k_[m][2], k_[m][3]);
     }
     float total = cuda::fast_exp2(table.log_decay.x[kTileTokens - 1]) *
-                  (products.overlap(place, 0) + products.overlap(place, 1));
+                  (products.overlap(place_, 0) + products.overlap(place_, 1));
     Block reads[kTokenBlocks];
     Block erases[kTokenBlocks];
     Block writes[kTokenBlocks];
 #pragma unroll
     for (int m = 0; m < kTokenBlocks; ++m) {
-      reads[m] = scaled(products.reads.block(m), table.read_from_start.of(place, m));
-      erases[m] =
-          scaled(products.reads.block(kTokenBlocks + m), table.erase_from_start.of(place, m));
-      writes[m] = scaled(products.writes.block(m), table.to_end.of(place, m));
-      written[m] = cuda::round_to<BFloat16>(scaled(k[m], table.write_unless_last.of(place, m)));
+      reads[m] = scaled(products.reads.block(m), table.read_from_start, m);
+      erases[m] = scaled(products.reads.block(kTokenBlocks + m), table.erase_from_start, m);
+      writes[m] = scaled(products.writes.block(m), table.to_end, m);
+      written[m] = cuda::round_to<BFloat16>(scaled(k[m], table.write_unless_last, m));
       float parts[2] = {};
       for_block([&](int h, int t) { parts[h] += at(written[m], h, t) * at(writes[m], h, t); });
       total += parts[0] + parts[1];
@@ -78,17 +72,17 @@ class HeadGradients {
       const int j = pair % kTokenBlocks;
       const int i = j + pair / kTokenBlocks;
       if (i >= kTokenBlocks) continue;
-      cuda::add_row_products(writes[j], q[i], over_later(c_.shared, place, 0, i, j));
-      cuda::add_row_products(reads[i], written[j], over_earlier(c_.shared, place, 0, i, j));
-      cuda::add_row_products(erases[i], written[j], over_earlier(c_.shared, place, 1, i, j));
-      cuda::add_row_products(writes[j], k[i], over_later(c_.shared, place, 1, i, j));
+      cuda::add_row_products(writes[j], q[i], over_later(c_.shared, place_, 0, i, j));
+      cuda::add_row_products(reads[i], written[j], over_earlier(c_.shared, place_, 0, i, j));
+      cuda::add_row_products(erases[i], written[j], over_earlier(c_.shared, place_, 1, i, j));
+      cuda::add_row_products(writes[j], k[i], over_later(c_.shared, place_, 1, i, j));
     }
 
     float sums[kTokenBlocks][8] = {};
 #pragma unroll
     for (int m = 0; m < kTokenBlocks; ++m) {
-      const Quad own = own_pairs().of(place, m);
-      const Quad write = table.write.of(place, m);
+      const Quad own = own_pairs().of(place_, m);
+      const Quad write = table.write.of(place_, m);
       for_block([&](int h, int t) {
         const float query = at(q[m], h, t);
         const float key = at(k[m], h, t);
@@ -101,11 +95,11 @@ class HeadGradients {
         at(erases[m], h, t) += write[t] * by_write;
       });
     }
-    c_.add_keys(place, 0, reads, erases);
-    c_.add_sums(place, 0, sums);
+    c_.add_keys(place_, 0, reads, erases);
+    c_.add_sums(place_, 0, sums);
     total = cuda::warp_sum(total);
-    float& shared = c_.shared.totals[place.warp];
-    if (place.lane == 0) shared = c_.step.first_key > 0 ? shared + total : total;
+    float& shared = c_.shared.totals[place_.warp];
+    if (place_.lane == 0) shared = c_.step.first_key > 0 ? shared + total : total;
   }
 
  private:
@@ -114,12 +108,14 @@ class HeadGradients {
   }
 
   template <class Values>
-  static __device__ __forceinline__ Block scaled(const Values& values, const Quad& factor) {
+  __device__ __forceinline__ Block scaled(const Values& values, const TokenNumbers& factors,
+                                          int block) const {
+    const Quad factor = factors.of(place_, block);
     return make_block([&](int h, int t) { return at(values, h, t) * factor[t]; });
   }
 
   const StepContext& c_;
-  int warp_;
+  Place place_;
   uint32_t q_[kTokenBlocks][4] = {};
   uint32_t k_[kTokenBlocks][4] = {};
 };

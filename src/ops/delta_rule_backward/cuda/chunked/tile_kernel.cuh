@@ -11,19 +11,12 @@
 
 namespace dk::delta_rule::backward {
 
-// Calls `launch.operator()<Gradients>(shape)` with the Gradients that the problem's gates need.
-template <class Launch>
-void launch_tiles(const Problem& p, const TileWork& work, int threads, Launch launch) {
+template <auto kKernel>
+void launch_tiles(const Problem& p, const Context& context, const TileWork& work, int threads) {
   const int64_t shared_bytes = kTileFixedBytes + int64_t{work.stages} * kTileStageBytes +
                                (work.sums == nullptr ? TileWork::sum_bytes(p.forward) : 0);
-  const cuda::LaunchShape shape = {work.blocks, threads, shared_bytes, /*overlap=*/true};
-  if (!chunked::needs_channel_gates(p.forward)) {
-    launch.template operator()<HeadGradients>(shape);
-  } else if (p.forward.erase_per_channel) {
-    launch.template operator()<ChannelGradients<true>>(shape);
-  } else {
-    launch.template operator()<ChannelGradients<false>>(shape);
-  }
+  cuda::launch<kKernel>(context, {work.blocks, threads, shared_bytes, /*overlap=*/true}, p, work,
+                        make_sources(p, work));
 }
 
 }  // namespace dk::delta_rule::backward
