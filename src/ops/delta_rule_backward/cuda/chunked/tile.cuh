@@ -2,13 +2,15 @@
 //
 // A block takes one tile and key head at a time, in steps of one value head and 128 key channels.
 // Everything is transposed: warp w has channels 16 w to 16 w + 15 of all 64 tokens, so that a
-// decay scales a lane's own numbers. With S the state before the tile, dS the gradient of the one
-// after it, and for each channel D(i, j) the decay from after token j to after token i:
-//     read_i = q_i * factor      erase_i = -k_i * erase_i * factor      write_j = k_j * beta_j *
-//     factor d read_i  = D(i, start) S do_i + sum_{j <= i} D(i, j) (do_i . r_j) write_j d erase_i =
-//     D(i, start) S dr_i + sum_{j <  i} D(i, j) (dr_i . r_j) write_j d write_j = D(end, j) dS r_j +
-//     sum_{i >= j} D(i, j) (do_i . r_j) read_i
-//                                  + sum_{i >  j} D(i, j) (dr_i . r_j) erase_i
+// decay scales a lane's own numbers. Let S be the state before the tile, dS the gradient of the one
+// after it, and for each channel D(i, j) the decay from after token j to after token i. A token has
+// three roles, each with the factor that scales and normalises it:
+//     read = q      erase = -erase k      write = beta k
+// Their gradients are:
+//     d read[i]  = D(i, start) S do[i] + sum_{j <= i} D(i, j) (do[i] . r[j]) write[j]
+//     d erase[i] = D(i, start) S dr[i] + sum_{j <  i} D(i, j) (dr[i] . r[j]) write[j]
+//     d write[j] = D(end, j) dS r[j]   + sum_{i >= j} D(i, j) (do[i] . r[j]) read[i]
+//                                      + sum_{i >  j} D(i, j) (dr[i] . r[j]) erase[i]
 // The gradient of g_t is the sum of all terms whose decay includes token t.
 #pragma once
 
@@ -158,7 +160,7 @@ struct alignas(16) TokenNumbers {
 };
 
 struct TokenTable {
-  // The factors of tile.cuh's formula, with any gate that is given per head.
+  // The roles' factors, with any gate that is given per head.
   TokenNumbers read, erase, write;
   TokenNumbers log_decay;  // Base 2. With gates per head, summed from the tile's start.
   // Only with gates per head.
