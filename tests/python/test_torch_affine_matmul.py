@@ -1,9 +1,9 @@
 import numpy as np
-import oracles
 import pytest
 import torch
 
 import deltakern
+import oracles
 from deltakern.torch import affine_matmul
 
 BITS = (2, 3, 4, 5, 6, 8)
