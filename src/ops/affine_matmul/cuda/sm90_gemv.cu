@@ -40,12 +40,12 @@ struct Layout {
   int factors, factor_stride;  // [row][step]: the scale, and the bias less kOffset scales
   int x, x_stride;
   int x_sums;  // [step][token]
+  int sums;    // [token][warp][row of its tile]
   int bytes;
 };
 
 // Leads the shared memory.
 struct alignas(128) Header {
-  float sums[kWarps][kMostTokens][kTileRows];
   cuda::Barrier arrived[kMostTiles];
 };
 
@@ -69,6 +69,7 @@ struct Cursor {
   uint32_t codes, upper_factors, lower_factors, x, x_sums;
   int steps;  // That are left.
   int tile;
+  bool half;
 };
 
 template <class T>
@@ -174,13 +175,15 @@ class Block {
     c.x_sums = layout_.x_sums + lane_ % 4 * 8 + first * kMostTokens * 4;
     c.steps = tile < layout_.tiles ? lesser(layout_.part_steps, steps_ - first) : 0;
     c.tile = lesser(tile, layout_.tiles - 1);
+    c.half = rows_ - c.tile * kTileRows <= kTileRows / 2;
     // Else the compiler does all this after the wait for x.
     for (uint32_t* offset : {&c.codes, &c.upper_factors, &c.lower_factors, &c.x, &c.x_sums})
       cuda::pin(*offset);
     return c;
   }
 
-  // Tokens past the last have sums that no one reads.
+  // Unpacking takes most of the time, so kHalf leaves out the lower 8 rows of a tile without them.
+  template <bool kHalf>
   __device__ __forceinline__ void multiply(Cursor c) const {
     const cuda::FragmentPlace place;
     const bool has_token = place.row < static_cast<int>(p_.tokens);
@@ -203,20 +206,23 @@ class Block {
       for (int j = 0; j < 4; ++j) {
         const uint32_t* pair = words + j / 2 * 2;
         const int i = j % 2 * 2;
-        cuda::mma<T>(sums,
-                     {raised_pair<T>(pair[0], i), raised_pair<T>(pair[1], i),
-                      raised_pair<T>(pair[0], i + 1), raised_pair<T>(pair[1], i + 1)},
-                     eight[j / 2].words[i], eight[j / 2].words[i + 1]);
+        const auto lower = [&](int k) { return kHalf ? 0 : raised_pair<T>(pair[1], k); };
+        cuda::mma<T>(
+            sums,
+            {raised_pair<T>(pair[0], i), lower(i), raised_pair<T>(pair[0], i + 1), lower(i + 1)},
+            eight[j / 2].words[i], eight[j / 2].words[i + 1]);
       }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < (kHalf ? 2 : 4); ++i) {
         totals[i] = fmaf(factors[i / 2].y, i % 2 == 0 ? x_sum.x : x_sum.y, totals[i]);
         totals[i] = fmaf(factors[i / 2].x, sums[i], totals[i]);
       }
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      header().sums[warp_][place.column + i % 2][place.row + i / 2 * 8] = totals[i];
+      const int token = place.column + i % 2;
+      if (token < static_cast<int>(p_.tokens))
+        sums_of(token, warp_)[place.row + i / 2 * 8] = totals[i];
     }
   }
 
@@ -225,13 +231,13 @@ class Block {
     const auto row = static_cast<int>(threadIdx.x % (kMostTiles * kTileRows));
     const auto token = static_cast<int>(threadIdx.x / (kMostTiles * kTileRows));
     const int64_t offset = p_.y.offset(token, first_row_ + row);
-    const auto* parts = header().sums + row / kTileRows * layout_.parts;
+    const float* parts = sums_of(token, row / kTileRows * layout_.parts) + row % kTileRows;
     __syncthreads();
     if (row >= rows_ || token >= p_.tokens) return;
     float sums[4] = {};
 #pragma unroll
     for (int part = 0; part < kWarps; ++part) {
-      if (part < layout_.parts) sums[part % 4] += parts[part][token][row % kTileRows];
+      if (part < layout_.parts) sums[part % 4] += parts[part * kTileRows];
     }
     p_.y.store(offset, (sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
@@ -242,6 +248,9 @@ class Block {
     return reinterpret_cast<Element*>(cuda::dynamic_shared() + offset);
   }
   static __device__ __forceinline__ Header& header() { return *at<Header>(0); }
+  [[nodiscard]] __device__ __forceinline__ float* sums_of(int token, int warp) const {
+    return at<float>(layout_.sums) + (token * kWarps + warp) * kTileRows;
+  }
 
   const Problem& p_;
   const Layout& layout_;
@@ -255,6 +264,7 @@ class Block {
 template <class T>
 __global__ void __launch_bounds__(kWarps* cuda::kWarpSize, 2)
     resident_kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout) {
+  cuda::allow_next_grid();
   const Block<T> block(p, layout);
   const Cursor cursor = block.first_step();
   if (!p.constant_weights) {
@@ -265,9 +275,8 @@ __global__ void __launch_bounds__(kWarps* cuda::kWarpSize, 2)
   block.load_factors();
   cuda::wait_for_previous_grid();
   block.load_x();
-  cuda::allow_next_grid();
   __syncthreads();
-  block.multiply(cursor);
+  cursor.half ? block.template multiply<true>(cursor) : block.template multiply<false>(cursor);
   block.store();
 }
 
@@ -287,7 +296,8 @@ Layout layout_for(const Problem& p, int64_t blocks) {
   layout.x = layout.codes + rows * layout.code_stride;
   layout.x_sums = layout.x + static_cast<int>(p.tokens) * layout.x_stride;
   layout.factors = layout.x_sums + depth / kStepColumns * kMostTokens * 4;
-  layout.bytes = layout.factors + rows * layout.factor_stride;
+  layout.sums = layout.factors + rows * layout.factor_stride;
+  layout.bytes = layout.sums + static_cast<int>(p.tokens) * kWarps * kTileRows * 4;
   return layout;
 }
 
