@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <initializer_list>
 
-#include "ops/affine_matmul/cuda/unpack.cuh"
+#include "ops/affine_matmul/cuda/steps.cuh"
 #include "ops/affine_matmul/kernels.h"
 #include "platform/cuda/fetch.cuh"
 #include "platform/cuda/hopper.h"
@@ -22,8 +22,6 @@ constexpr int kWarps = 16;
 constexpr int kTileRows = 16;
 constexpr int kMostTiles = 4;
 constexpr int kMostTokens = 8;
-constexpr int kStepShift = 6;
-constexpr int kStepColumns = 1 << kStepShift;
 constexpr int kStepBytes = kStepColumns / 2;
 
 // A block's share of W, and where things lie in its shared memory, in bytes. Each stride keeps
@@ -39,8 +37,8 @@ struct Layout {
   int codes, code_stride;
   int factors, factor_stride;  // [row][step]: the scale, and the bias less kOffset scales
   int x, x_stride;
-  int x_sums;  // [step][token]
-  int sums;    // [token][warp][row of its tile]
+  int terms;  // [step][kStepTerms]
+  int sums;   // [token][warp][row of its tile]
   int bytes;
 };
 
@@ -49,31 +47,18 @@ struct alignas(128) Header {
   cuda::Barrier arrived[kMostTiles];
 };
 
-// A code set into the mantissa of this power of two gives that power plus the code. It is small,
-// as it must cancel in the sums.
-template <class T>
-inline constexpr float kOffset = std::is_same_v<T, BFloat16> ? 128 : 64;
-
-// Codes i and i + 4 of a word, each plus kOffset.
-template <class T>
-__device__ __forceinline__ uint32_t raised_pair(uint32_t word, int i) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    return cuda::mask_and_set(word >> 4 * i, 0x000f000f, 0x43004300);
-  } else {
-    return cuda::mask_and_set(i == 0 ? word << 4U : word >> 4 * (i - 1), 0x00f000f0, 0x54005400);
-  }
-}
-
 // Where a lane reads its next step, in bytes of shared memory.
 struct Cursor {
-  uint32_t codes, upper_factors, lower_factors, x, x_sums;
+  uint32_t codes, upper_factors, lower_factors, x, terms;
   int steps;  // That are left.
   int tile;
-  bool half;
 };
 
-template <class T>
+template <class Steps>
 class Block {
+  using T = typename Steps::Element;
+  static constexpr int kColumnStepBytes = Steps::kVectors * 64;
+
  public:
   __device__ __forceinline__ Block(const Problem& p, const Layout& layout)
       : p_(p),
@@ -133,14 +118,13 @@ class Block {
         const float scale = cuda::unpack_half<T>(held[i].scale, 0);
         const float bias = cuda::unpack_half<T>(held[i].bias, 0);
         const int step = first + i * kRowLanes;
-        if (step < steps_) to[step] = make_float2(scale, bias - kOffset<T> * scale);
+        if (step < steps_) to[step] = make_float2(scale, bias - Steps::kOffset * scale);
       }
     }
   }
 
   __device__ __forceinline__ void load_x() const {
-    constexpr int kVectors = kStepColumns / 8;
-    const int vectors = steps_ * kVectors;
+    const int vectors = steps_ * kStepVectors;
     const auto tokens = static_cast<int>(p_.tokens);
 #pragma unroll 1
     for (int i = static_cast<int>(threadIdx.x); i - lane_ < vectors;
@@ -151,11 +135,8 @@ class Block {
       for (int token = 0; token < tokens; ++token) {
         const cuda::Vector<T> eight = next;
         if (token + 1 < tokens) next = cuda::Vector<T>::load(from += p_.x.stride[0]);
-        const float sum = cuda::warp_sum<kVectors>(((eight[0] + eight[1]) + (eight[2] + eight[3])) +
-                                                   ((eight[4] + eight[5]) + (eight[6] + eight[7])));
-        if (i >= vectors) continue;
-        at<cuda::Vector<T>>(layout_.x + token * layout_.x_stride)[i] = interleave(eight);
-        if (i % kVectors == 0) at<float>(layout_.x_sums)[i / kVectors * kMostTokens + token] = sum;
+        Steps::stage(eight, i < vectors, i, token, at<char>(layout_.x), layout_.x_stride,
+                     at<float>(layout_.terms));
       }
     }
   }
@@ -171,59 +152,37 @@ class Block {
               first * kStepBytes;
     c.upper_factors = layout_.factors + row(quad) * layout_.factor_stride + first * 8;
     c.lower_factors = layout_.factors + row(quad + 8) * layout_.factor_stride + first * 8;
-    c.x = layout_.x + quad * layout_.x_stride + lane_ % 4 * 16 + first * kStepColumns * 2;
-    c.x_sums = layout_.x_sums + lane_ % 4 * 8 + first * kMostTokens * 4;
+    c.x = layout_.x + quad * layout_.x_stride + lane_ % 4 * 16 + first * kColumnStepBytes;
+    c.terms = layout_.terms + lane_ % 4 * 8 + first * kStepTerms * 4;
     c.steps = tile < layout_.tiles ? lesser(layout_.part_steps, steps_ - first) : 0;
     c.tile = lesser(tile, layout_.tiles - 1);
-    c.half = rows_ - c.tile * kTileRows <= kTileRows / 2;
     // Else the compiler does all this after the wait for x.
-    for (uint32_t* offset : {&c.codes, &c.upper_factors, &c.lower_factors, &c.x, &c.x_sums})
+    for (uint32_t* offset : {&c.codes, &c.upper_factors, &c.lower_factors, &c.x, &c.terms})
       cuda::pin(*offset);
     return c;
   }
 
-  // Unpacking takes most of the time, so kHalf leaves out the lower 8 rows of a tile without them.
-  template <bool kHalf>
+  // Columns past the last token's have sums that no one reads.
   __device__ __forceinline__ void multiply(Cursor c) const {
-    const cuda::FragmentPlace place;
-    const bool has_token = place.row < static_cast<int>(p_.tokens);
-    float totals[4] = {};
-    cuda::Vector<T> eight[2] = {};
+    const auto tokens = static_cast<int>(p_.tokens);
+    const bool has_column = lane_ / 4 < tokens * Steps::kTokenColumns;
+    Steps steps;
+    cuda::Vector<T> x[Steps::kVectors] = {};
     header().arrived[c.tile].wait(0);
-#pragma unroll 2
+#pragma unroll 4
     for (int step = 0; step < c.steps; ++step) {
       uint32_t words[4];
       cuda::load_matrices<false>(words, at<char>(c.codes) + step * kStepBytes);
-      if (has_token) {
-        eight[0] = at<cuda::Vector<T>>(c.x)[8 * step];
-        eight[1] = at<cuda::Vector<T>>(c.x)[8 * step + 4];
-      }
-      const float2 factors[] = {at<float2>(c.upper_factors)[step],
-                                at<float2>(c.lower_factors)[step]};
-      const float2 x_sum = at<float2>(c.x_sums)[step * kMostTokens / 2];
-      float sums[4] = {};
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const uint32_t* pair = words + j / 2 * 2;
-        const int i = j % 2 * 2;
-        const auto lower = [&](int k) { return kHalf ? 0 : raised_pair<T>(pair[1], k); };
-        cuda::mma<T>(
-            sums,
-            {raised_pair<T>(pair[0], i), lower(i), raised_pair<T>(pair[0], i + 1), lower(i + 1)},
-            eight[j / 2].words[i], eight[j / 2].words[i + 1]);
+      for (int i = 0; i < Steps::kVectors; ++i) {
+        if (has_column) x[i] = at<cuda::Vector<T>>(c.x)[(step * Steps::kVectors + i) * 4];
       }
-#pragma unroll
-      for (int i = 0; i < (kHalf ? 2 : 4); ++i) {
-        totals[i] = fmaf(factors[i / 2].y, i % 2 == 0 ? x_sum.x : x_sum.y, totals[i]);
-        totals[i] = fmaf(factors[i / 2].x, sums[i], totals[i]);
-      }
+      steps.step(words, x, {at<float2>(c.upper_factors)[step], at<float2>(c.lower_factors)[step]},
+                 at<float2>(c.terms)[step * kStepTerms / 2]);
     }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int token = place.column + i % 2;
-      if (token < static_cast<int>(p_.tokens))
-        sums_of(token, warp_)[place.row + i / 2 * 8] = totals[i];
-    }
+    steps.finish([&](int token, int row, float total) {
+      if (token < tokens) sums_of(token, warp_)[row] = total;
+    });
   }
 
   __device__ __forceinline__ void store() const {
@@ -261,11 +220,11 @@ class Block {
   int lane_ = cuda::lane_index();
 };
 
-template <class T>
+template <class Steps>
 __global__ void __launch_bounds__(kWarps* cuda::kWarpSize, 2)
     resident_kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout) {
   cuda::allow_next_grid();
-  const Block<T> block(p, layout);
+  const Block<Steps> block(p, layout);
   const Cursor cursor = block.first_step();
   if (!p.constant_weights) {
     block.prefetch();
@@ -276,9 +235,11 @@ __global__ void __launch_bounds__(kWarps* cuda::kWarpSize, 2)
   cuda::wait_for_previous_grid();
   block.load_x();
   __syncthreads();
-  cursor.half ? block.template multiply<true>(cursor) : block.template multiply<false>(cursor);
+  block.multiply(cursor);
   block.store();
 }
+
+bool uses_bytes(const Problem& p) { return p.tokens <= 2; }
 
 Layout layout_for(const Problem& p, int64_t blocks) {
   const auto rows = static_cast<int>(ceil_div(p.rows, blocks));
@@ -289,13 +250,13 @@ Layout layout_for(const Problem& p, int64_t blocks) {
                    .tiles = ceil_div(rows, kTileRows),
                    .code_stride = depth / 2 + 16,
                    .factor_stride = (depth / kStepColumns | 1) * 8,
-                   .x_stride = depth * 2 + 64};
+                   .x_stride = (depth / (uses_bytes(p) ? 64 : 32) | 1) * 64};
   layout.parts = kWarps / layout.tiles;
   layout.part_steps = ceil_div(depth / kStepColumns, layout.parts);
   layout.codes = sizeof(Header);
   layout.x = layout.codes + rows * layout.code_stride;
-  layout.x_sums = layout.x + static_cast<int>(p.tokens) * layout.x_stride;
-  layout.factors = layout.x_sums + depth / kStepColumns * kMostTokens * 4;
+  layout.terms = layout.x + static_cast<int>(p.tokens) * (uses_bytes(p) ? 4 : 1) * layout.x_stride;
+  layout.factors = layout.terms + depth / kStepColumns * kStepTerms * 4;
   layout.sums = layout.factors + rows * layout.factor_stride;
   layout.bytes = layout.sums + static_cast<int>(p.tokens) * kWarps * kTileRows * 4;
   return layout;
@@ -330,8 +291,11 @@ void run(const Problem& p, const Context& context) {
   if (p.tokens == 0) return;
   const Layout layout = layout_of(p, context);
   const cuda::LaunchShape shape = {layout.blocks, kWarps * cuda::kWarpSize, layout.bytes, true};
-  p.x.dtype == DK_BFLOAT16 ? cuda::launch<resident_kernel<BFloat16>>(context, shape, p, layout)
-                           : cuda::launch<resident_kernel<Float16>>(context, shape, p, layout);
+  const auto launch = [&]<class T>(T) {
+    uses_bytes(p) ? cuda::launch<resident_kernel<ByteSteps<T>>>(context, shape, p, layout)
+                  : cuda::launch<resident_kernel<FloatSteps<T>>>(context, shape, p, layout);
+  };
+  p.x.dtype == DK_BFLOAT16 ? launch(BFloat16{}) : launch(Float16{});
 }
 
 }  // namespace
