@@ -10,6 +10,7 @@
 #include "deltakern/causal_conv.h"
 #include "deltakern/delta_rule.h"
 #include "deltakern/gated_norm.h"
+#include "deltakern/mixer.h"
 
 namespace dk::python {
 namespace {
@@ -17,6 +18,14 @@ namespace {
 template <class Args>
 Args make() {
   return {.struct_size = sizeof(Args)};
+}
+
+// Nullptr if the call has no use for `slots`, whose tensors have been read.
+const dk_slots* finish_slots(Call& call, dk_slots& slots) {
+  slots.first_valid = call.integer("first_valid_slot");
+  const bool used = slots.read != nullptr || slots.write != nullptr || slots.fresh != nullptr ||
+                    slots.first_valid != 0;
+  return used ? &slots : nullptr;
 }
 
 // A forward call's arguments, and the struct that they point to.
@@ -36,12 +45,7 @@ struct WithSlots : Args {
   }
 
   // This ends the options.
-  void read_first_valid_slot(Call& call) {
-    own_slots.first_valid = call.integer("first_valid_slot");
-    const bool used = own_slots.read != nullptr || own_slots.write != nullptr ||
-                      own_slots.fresh != nullptr || own_slots.first_valid != 0;
-    if (used) this->slots = &own_slots;
-  }
+  void read_first_valid_slot(Call& call) { this->slots = finish_slots(call, own_slots); }
 
   [[nodiscard]] const Args& args() const { return *this; }
 
@@ -64,16 +68,26 @@ void read_gates(Call& call, Args& args) {
   args.dt_bias = call.tensor("dt_bias");
 }
 
-// Likewise the options.
+template <class Args>
+void read_layouts(Call& call, Args& args) {
+  args.state_layout = call.choice("state_layout", {"kv", "vk"});
+  args.head_order = call.choice("head_order", {"grouped", "tiled"});
+}
+
+template <class Args>
+void read_forms(Call& call, Args& args) {
+  args.decay_form = call.choice("decay_form", {"log", "softplus", "bounded"});
+  if (const double* bound = call.number("lower_bound")) args.lower_bound = *bound;
+  args.gate_form = call.choice("gate_form", {"activated", "sigmoid", "twice_sigmoid"});
+  read_layouts(call, args);
+}
+
+// The options of the delta rule and its summary.
 template <class Args>
 void read_rule_options(Call& call, Args& args) {
   args.normalize_qk = call.flag("normalize_qk") ? 1 : 0;
   args.norm_eps = call.number("norm_eps");
-  args.decay_form = call.choice("decay_form", {"log", "softplus", "bounded"});
-  if (const double* bound = call.number("lower_bound")) args.lower_bound = *bound;
-  args.gate_form = call.choice("gate_form", {"activated", "sigmoid", "twice_sigmoid"});
-  args.state_layout = call.choice("state_layout", {"kv", "vk"});
-  args.head_order = call.choice("head_order", {"grouped", "tiled"});
+  read_forms(call, args);
 }
 
 void read_inputs(Call& call, DeltaRule& rule) {
@@ -219,6 +233,85 @@ void gated_norm_backward(Call& call) {
   call.finish<dk_gated_norm_backward_plan, dk_gated_norm_backward>(args);
 }
 
+// ---- Mixer ----
+
+template <class Args>
+void read_pools(Call& call, Args& args) {
+  args.state = call.tensor("recurrent");
+  args.conv_state = call.tensor("history");
+  args.journal = call.tensor("journal");
+}
+
+void mixer(Call& call) {
+  auto args = make<dk_mixer_args>();
+  auto slots = make<dk_slots>();
+  auto checkpoints = make<dk_checkpoints>();
+  args.qkv = call.tensor("qkv");
+  args.z = call.tensor("z");
+  args.g = call.tensor("a");
+  args.beta = call.tensor("b");
+  args.conv_weight = call.tensor("conv_weight");
+  args.a_log = call.tensor("A_log");
+  args.dt_bias = call.tensor("dt_bias");
+  args.norm_weight = call.tensor("norm_weight");
+  args.conv_bias = call.tensor("conv_bias");
+  args.cu_seqlens = call.tensor("cu_seqlens");
+  slots.fresh = call.tensor("fresh");
+  slots.read = call.tensor("read_slots");
+  slots.write = call.tensor("write_slots");
+  args.rejected = call.tensor("rejected");
+  args.token_slots = call.tensor("token_slots");
+  checkpoints.positions = call.tensor("checkpoint_positions");
+  checkpoints.slots = call.tensor("checkpoint_slots");
+
+  args.key_heads = call.integer("key_heads");
+  args.scale = call.number("scale");
+  args.qk_eps = call.number("qk_eps");
+  read_forms(call, args);
+  args.eps = call.number("eps");
+  args.norm_gate = call.choice("activation", {"silu", "sigmoid"});
+  if (const double* shift = call.number("weight_shift")) args.weight_shift = *shift;
+  args.slots = finish_slots(call, slots);
+
+  args.y = call.tensor("out");
+  read_pools(call, args);
+  checkpoints.state = call.tensor("checkpoint_recurrent");
+  checkpoints.conv_state = call.tensor("checkpoint_history");
+  const bool elsewhere = checkpoints.state != nullptr;
+  if (elsewhere || checkpoints.positions != nullptr || checkpoints.slots != nullptr) {
+    args.checkpoints = &checkpoints;
+  }
+  if (!elsewhere) {
+    checkpoints.state = args.state;
+    checkpoints.conv_state = args.conv_state;
+  }
+  call.finish<dk_mixer_plan, dk_mixer>(args);
+}
+
+void mixer_commit(Call& call) {
+  auto args = make<dk_mixer_commit_args>();
+  auto slots = make<dk_slots>();
+  call.tensor("state");  // `recurrent` again, as the first argument must tell the device.
+  slots.read = call.tensor("read_slots");
+  slots.write = call.tensor("write_slots");
+  args.rejected = call.tensor("rejected");
+  args.decay_per_channel = call.flag("decay_per_channel") ? 1 : 0;
+  read_layouts(call, args);
+  args.slots = finish_slots(call, slots);
+  read_pools(call, args);
+  call.finish<dk_mixer_commit_plan, dk_mixer_commit>(args);
+}
+
+int64_t journal_width(int64_t key_heads, int64_t value_heads, int64_t key_dim, int64_t value_dim,
+                      bool decay_per_channel) {
+  int64_t width = 0;
+  check(dk_mixer_journal_width(key_heads, value_heads, key_dim, value_dim,
+                               decay_per_channel ? 1 : 0, &width));
+  return width;
+}
+
+// ---- Quantised projection ----
+
 void affine_matmul(Call& call) {
   // Clamped, as a value that wrapped could pass for a valid one.
   const auto small_integer = [&](const char* name) {
@@ -261,7 +354,10 @@ void bind_ops(nb::module_& module) {
   define("causal_conv_backward", causal_conv_backward);
   define("gated_norm", gated_norm);
   define("gated_norm_backward", gated_norm_backward);
+  define("mixer", mixer);
+  define("mixer_commit", mixer_commit);
   define("affine_matmul", affine_matmul);
+  module.def("journal_width", journal_width);
 }
 
 }  // namespace dk::python

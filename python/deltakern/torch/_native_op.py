@@ -48,8 +48,15 @@ _SPELLINGS = {
 
 
 class NativeOp:
-    def __init__(self, name: str, inputs: str, options: str, results: Mapping[str, Maker]) -> None:
-        """`inputs` lists names, and `options` is a part of a torch.library schema."""
+    spellings: Mapping[str, str] = _SPELLINGS
+
+    def __init__(
+        self, name: str, inputs: str, options: str, results: Mapping[str, Maker | None]
+    ) -> None:
+        """`inputs` lists names, and `options` is a part of a torch.library schema.
+
+        A result with no maker is never new.
+        """
         self.name = name
         self.inputs = tuple(inputs.split())
         self.option_schema = options
@@ -58,8 +65,9 @@ class NativeOp:
         self._native = _native.OPS[name]
         self._positions = {name: i for i, name in enumerate(self.inputs + self.options)}
         self._makers = tuple(
-            (index, make, tuple(self._positions[name] for name in names.split()))
-            for index, (make, names) in enumerate(results.values())
+            (index, maker[0], tuple(self._positions[name] for name in maker[1].split()))
+            for index, maker in enumerate(results.values())
+            if maker is not None
         )
 
     def find(self, name: str, arguments: Sequence[Any]) -> Any:
@@ -92,7 +100,7 @@ class NativeOp:
             if str(error).startswith(self.name):
                 # The library says "slots" where one tensor gives both kinds.
                 slots = "write_slots" if self.find("read_slots", inputs) is None else "read_slots"
-                respell(error, {**_SPELLINGS, "slots:": f"{slots}:"})
+                respell(error, {**self.spellings, "slots:": f"{slots}:"})
             raise
         if written := [tensor for tensor in given if tensor is not None]:
             _increment_version(written)

@@ -30,7 +30,7 @@ BackwardPass = Callable[[Tensors, Options, Tensors, Flags, BackwardChoice], Resu
 _classify = _native.PlainTensors(Tensor, torch.nn.Parameter, torch.strided).classify
 
 
-def _is_eager() -> bool:
+def is_eager() -> bool:
     """Whether nothing records or transforms torch's ops, which would miss a direct call."""
     return not (
         is_dynamo_compiling()
@@ -40,8 +40,8 @@ def _is_eager() -> bool:
     )
 
 
-def _any_requires_grad(tensors: Tensors) -> bool:
-    return is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+def any_requires_grad(tensors: Tensors) -> bool:
+    return is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in tensors)
 
 
 class Operation(NativeOp):
@@ -52,7 +52,7 @@ class Operation(NativeOp):
         name: str,
         inputs: str,
         options: str,
-        results: Mapping[str, Maker],
+        results: Mapping[str, Maker | None],
         *,
         advances: Mapping[str, str] | None = None,
         autocast: str = "",
@@ -84,20 +84,33 @@ class Operation(NativeOp):
         backend: str | None = None,
     ) -> Results:
         """Runs the op, and returns `given` with the new results put in."""
-        if _is_eager() and forward_ad._current_level < 0:
+        if is_eager() and forward_ad._current_level < 0:
             kind = _classify(inputs, given, is_grad_enabled())
             if kind and _is_any_autocast_enabled():
-                inputs = self._cast(inputs, given)
+                inputs = self.cast(inputs, given)
             if kind == INFERENCE:
                 return self.run(inputs, options, new, given, kernel, backend)
             if kind:
                 call = (self, options, new, given, (kernel, backward_kernel, backend))
                 return list(apply_eager(call, *inputs))
+        self.check_kinds(inputs, given)
+        choice = (kernel, backward_kernel, backend)
+        return self._call_with_care(self.cast(inputs, given), options, new, given, choice)
+
+    def check_kinds(self, inputs: Tensors, given: Tensors) -> None:
+        """Refuses what the extension cannot see: all that is not a tensor, or not a usable one."""
         for name, tensor in zip(self.inputs + self.outputs, inputs + given, strict=True):
             if tensor is not None:
                 self._check(name, tensor)
-        choice = (kernel, backward_kernel, backend)
-        return self._call_with_care(self._cast(inputs, given), options, new, given, choice)
+
+    def rehearse(
+        self, inputs: Tensors, options: Options, new: Flags, given: Tensors, choice: Choice
+    ) -> bool:
+        """Raises what the call would, but runs nothing. False if the tensors are not plain."""
+        if not is_eager() or not _classify(inputs, given, False):
+            return False
+        explain(self.run, inputs, options, new, given, choice[0], choice[2])
+        return True
 
     def objection(self, inputs: Tensors, given: Tensors) -> str | None:
         """Why this call has no gradient."""
@@ -111,7 +124,7 @@ class Operation(NativeOp):
                 )
         return None
 
-    def _cast(self, inputs: Tensors, given: Tensors) -> Tensors:
+    def cast(self, inputs: Tensors, given: Tensors) -> Tensors:
         """As torch's own ops do, this leaves float64 alone, and any call with `out`."""
         cast = list(inputs)
         for index in self._autocast if given[0] is None else ():
@@ -147,7 +160,7 @@ class Operation(NativeOp):
     ) -> Results:
         transformed = _are_functorch_transforms_active()
         if not transformed and any(tensor is not None for tensor in given):
-            if not _any_requires_grad(inputs + given):
+            if not any_requires_grad(inputs + given):
                 return self._write(inputs, options, new, given, choice[0])
             if self.objection(inputs, given) is not None:
                 return self._write_without_gradient(inputs, options, new, given, choice[0])
@@ -161,8 +174,7 @@ class Operation(NativeOp):
                 kept[source] = snapshot(state)
         if transformed:
             outputs = Transformed.apply((self, options, new, given, choice), *kept)
-        elif _is_eager() and _classify(inputs, given, False):
-            explain(self.run, inputs, options, new, given, choice[0], choice[2])  # Finds overlaps.
+        elif self.rehearse(inputs, options, new, given, choice):  # Copies would hide an overlap.
             outputs = apply_eager((self, options, new, copies(given), choice), *kept)
         else:
             outputs = self.library.call_on_copies(tuple(kept), options, new, given, choice)
@@ -174,7 +186,7 @@ class Operation(NativeOp):
     def _write(
         self, inputs: Tensors, options: Options, new: Flags, given: Tensors, kernel: str | None
     ) -> Results:
-        if _is_eager() and _classify(inputs, given, False):
+        if is_eager() and _classify(inputs, given, False):
             return self.run(inputs, options, new, given, kernel, None)
         outputs = self.make_results(inputs + options, new, given)
         self.library.call_in_place(inputs, options, outputs, kernel)
