@@ -223,7 +223,7 @@ TEST_P(AffineMatmul, PositiveInputsAndScales) {
 }
 
 TEST_P(AffineMatmul, ANaNStaysInItsRowOrToken) {
-  for (const int64_t tokens : {int64_t{3}, kManyTokens}) {
+  for (const int64_t tokens : {int64_t{2}, int64_t{3}, kManyTokens}) {
     MatmulCall call({.tokens = tokens, .depth = 192});
     std::optional<Outcome> expected = check(call);
     if (!expected) continue;
@@ -233,6 +233,30 @@ TEST_P(AffineMatmul, ANaNStaysInItsRowOrToken) {
     expected->output.fill(1, 1, 2, NAN);
     expect_same_bits(call, "y", run(call).value().output, expected->output);
   }
+}
+
+TEST_P(AffineMatmul, OutliersAndExtremeMagnitudes) {
+  for (const double size : {1e-24, 1.0, 1e24}) {
+    MatmulCall call({.tokens = 2, .rows = 16});
+    call.description += concat(" size=", size);
+    call.x.generate([&](int64_t i) { return call.x.values[i] * size * (i == 5 ? 1000 : 1); });
+    call.x.fill(1, 64, 128, 0);
+    const std::optional<Outcome> outcome = run(call);
+    if (!outcome) continue;
+    // Each token on its own, as the outlier would hide the other's error.
+    for (const int64_t t : {0, 1}) {
+      expect_close(call, "y", outcome->output.slice(0, t, t + 1),
+                   shared_reference(call).output.slice(0, t, t + 1), error_limit(call.dtype));
+    }
+  }
+}
+
+TEST_P(AffineMatmul, AnInfinityIsNeverLost) {
+  MatmulCall call({});
+  call.x.values[70] = INFINITY;
+  const std::optional<Outcome> outcome = run(call);
+  if (!outcome) return;
+  for (const double y : outcome->output.values) EXPECT_FALSE(std::isfinite(y));
 }
 
 TEST_P(AffineMatmul, InvariantRowsKeepTheirBits) {
