@@ -2,7 +2,8 @@
 //
 // A GPU launch can fail, so there the rule leaves its states in the workspace, and one last launch
 // of the mixer's own stores them. That launch also runs the sequences too short to be handed over:
-// decode rows, and those that go to a journal or to token slots. The host needs it only for those.
+// decode rows, and those that go to a journal or to token slots. The host's kernels cannot fail, so
+// it needs that launch only for a journal or token slots.
 //
 // Checkpoints come from further runs of the rule that write no outputs.
 #include <algorithm>
@@ -101,7 +102,8 @@ class Parts {
 
   void run() const {
     const size_t bytes = shared_bytes();
-    // Strict mode must refuse before anything is written.
+    // Strict mode, or a malformed thread count, must refuse before anything is written.
+    if (context_.device.type == DK_DEVICE_CPU) cpu::thread_count(context_);
     for_each(bytes,
              [](const Op& op, const Call& call) { report_falls(op, choose(Rows(op), call)); });
     if (stages()) stage();
@@ -154,8 +156,6 @@ class Parts {
       Problem last = p_;
       last.checkpoints = {};
       part(op, last);
-    } else if (p_.conv_state && p_.columns > 0) {
-      part(causal_conv::op, history());
     }
   }
 
@@ -172,25 +172,18 @@ class Parts {
                                  .initial_state = p_.journal ? staging_.histories : p_.conv_state,
                                  .activation = DK_ACTIVATION_SILU};
     Sequences& sequences = conv.sequences;
-    sequences.final_slots = kNoSlot;
+    if (p_.handover) {
+      sequences.final_slots = kNoSlot;
+    } else {
+      conv.final_state = conv.initial_state;
+      conv.final_columns = conv.initial_columns;
+    }
     if (p_.journal) {
       sequences.read_slots = sequences.write_slots = sequences.fresh = {};
       sequences.first_valid_slot = 0;
       sequences.initial_slots = sequences.count;
     }
     return conv;
-  }
-
-  [[nodiscard]] causal_conv::Problem history() const {
-    return {.device = p_.device,
-            .sequences = p_.rule.sequences,
-            .channels = p_.channels(),
-            .width = 1,
-            .initial_columns = p_.columns,
-            .final_columns = p_.columns,
-            .x = p_.qkv,
-            .initial_state = p_.conv_state,
-            .final_state = p_.conv_state};
   }
 
   // The rule on the convolution's output, from the states that the call starts with.

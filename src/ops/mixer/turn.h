@@ -22,11 +22,18 @@ struct Turn : Sequence {
   [[nodiscard]] DK_INLINE int64_t entries() const { return logs ? first_entry() + length : 0; }
 };
 
-// `stored` is the count in the read slot's journal. Both numbers are 0 if that is not read.
-DK_INLINE Turn make_turn(const Problem& p, const Sequence& sequence, float stored,
-                         int64_t rejected) {
-  Turn turn = {sequence};
-  if (sequence.padding) return turn;
+DK_INLINE int64_t count_offset(const Problem& p, int64_t slot, int64_t group) {
+  return p.journal.offset(slot, group) + p.entry.count;
+}
+
+// cuda/step_course.cuh does the same in 32 bits.
+DK_INLINE Turn turn_of(const Problem& p, int64_t n, int64_t group) {
+  Turn turn = {p.rule.sequences[n]};
+  if (turn.padding) return turn;
+  const bool has_past = p.journal && turn.read_slot != kNoSlot;
+  const float stored = has_past ? p.journal.load<float>(count_offset(p, turn.read_slot, group)) : 0;
+  const int64_t rejected =
+      has_past && p.rejected ? p.rejected.load_integer(p.rejected.offset(n)) : 0;
   const bool sound = stored >= 0 && stored <= static_cast<float>(p.capacity);
   const int64_t count = sound ? static_cast<int32_t>(stored) : 0;
   if (!sound || rejected < 0 || rejected > count) {
@@ -42,17 +49,6 @@ DK_INLINE Turn make_turn(const Problem& p, const Sequence& sequence, float store
   turn.spreads = turn.length > 0 && turn.length <= p.slots_per_sequence;
   turn.handed_over = turn.length > p.handover.limit;
   return turn;
-}
-
-DK_INLINE int64_t count_offset(const Problem& p, int64_t slot, int64_t group) {
-  return p.journal.offset(slot, group) + p.entry.count;
-}
-
-DK_INLINE Turn turn_of(const Problem& p, int64_t n, int64_t group) {
-  const Sequence sequence = p.rule.sequences[n];
-  if (!p.journal || sequence.read_slot == kNoSlot) return make_turn(p, sequence, 0, 0);
-  return make_turn(p, sequence, p.journal.load<float>(count_offset(p, sequence.read_slot, group)),
-                   p.rejected ? p.rejected.load_integer(p.rejected.offset(n)) : 0);
 }
 
 // The slot for the states after token t of a turn that spreads, or kNoSlot.

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "core/error.h"
-#include "support/fixture.h"
 
 namespace dk::test {
 namespace {
@@ -231,6 +230,21 @@ MixerStates MixerServer::zeros() const {
   Integers shape = {1, spec.value_heads, spec.key_dim, spec.value_dim};
   if (spec.state_layout == DK_STATE_VK) std::swap(shape[2], shape[3]);
   return {Tensor(DK_FLOAT64, shape), Tensor(DK_FLOAT64, {1, spec.channels(), spec.columns})};
+}
+
+void MixerTest::with_server(const MixerCase& spec, const Script& script) {
+  if (on_cuda() && spec.dtype == DK_FLOAT64) return;
+  MixerServer server(spec, kernel());
+  script(server);
+  if (server.taken() > 0) count_as_checked();
+}
+
+void MixerTest::with_servers(MixerCase spec, const Script& script) {
+  with_server(spec, script);
+  spec.per_channel = true;
+  spec.state_layout = DK_STATE_VK;
+  spec.dtype = DK_BFLOAT16;
+  with_server(spec, script);
 }
 
 }  // namespace dk::test

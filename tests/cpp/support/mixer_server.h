@@ -2,10 +2,12 @@
 // from running that slot's tokens alone in float64, and it holds every call to them.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "support/fixture.h"
 #include "support/mixer_case.h"
 
 namespace dk::test {
@@ -82,6 +84,16 @@ class MixerServer {
   std::string where_;
   int calls_ = 0;
   int taken_ = 0;
+};
+
+class MixerTest : public KernelTest {
+ protected:
+  using Script = std::function<void(MixerServer&)>;
+
+  // Runs `script` on a new server.
+  void with_server(const MixerCase& spec, const Script& script);
+  // The same, and then for bfloat16 KDA in the other state layout.
+  void with_servers(MixerCase spec, const Script& script);
 };
 
 }  // namespace dk::test
