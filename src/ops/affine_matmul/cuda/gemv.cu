@@ -17,7 +17,6 @@ constexpr int kThreads = kWarps * cuda::kWarpSize;
 constexpr int kTileRows = 8;
 constexpr int kTileTokens = 8;
 constexpr int kQuad = 4;  // The lanes that share a row. They take one piece each in a step.
-constexpr int64_t kMostTokens = 16;
 
 // A piece is 16 bytes of a row, or 32 codes where those straddle words.
 DK_INLINE constexpr int piece_words(int bits) { return bits % 4 == 0 ? 4 : bits; }
@@ -230,7 +229,8 @@ Verdict supports(const Problem& p, const Context& context) {
   if (const Verdict shared = fits_tensor_cores(p); shared.kind != Verdict::kAccepts) return shared;
   if (tokens_that_fit(p, context) == 0) return misses("a row of x does not fit shared memory");
   if (split_of(p, context).blocks > cuda::kMaxGridYZ) return misses("N is too large for a grid");
-  return p.tokens <= kMostTokens || context.invariant ? accepts() : defers("M is above 16");
+  const int64_t most_tokens = p.bits == 0 ? 16 : 32;
+  return p.tokens <= most_tokens || context.invariant ? accepts() : defers("M suits a GEMM");
 }
 
 template <class T>
