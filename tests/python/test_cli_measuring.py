@@ -15,7 +15,7 @@ from deltakern.cli.bench.peers import PEERS, Peer
 from deltakern.cli.bench.results import Machine
 from deltakern.cli.bench.rows import Row
 from deltakern.cli.bench.runner import Contender, Method, run_row
-from deltakern.cli.cases import ConvCase, DeltaRuleCase, NormCase, SummaryCase
+from deltakern.cli.cases import ConvCase, DeltaRuleCase, MixerCase, NormCase, SummaryCase
 from deltakern.cli.contender import Call, DeclinedError
 from deltakern.cli.inputs import make_inputs, with_own_state
 from deltakern.torch import causal_conv1d
@@ -34,6 +34,10 @@ CASES = [
 TRAINING = [
     replace(case, trains=True)
     for case in (*CASES[:1], DeltaRuleCase("kda", (9,), 1, 3, "float32", 16, 24), *CASES[3:])
+]
+MIXERS = [
+    MixerCase("gdn", (9, 0, 40, 3), 3, 6, "float32", 16, 24, packed=True),
+    MixerCase("kda", (1, 1), 2, 2, "float32", 16, 24),
 ]
 needs_gpu = pytest.mark.skipif("cuda" not in devices.usable(), reason="needs a CUDA device")
 
@@ -65,7 +69,9 @@ def test_check_passes_and_reaches_every_kernel(capsys):
     assert status == 0, out
     assert "declined" not in out
     untested = {line.split()[0] for line in out.splitlines() if "untested" in line}
-    assert not any(op.startswith(("delta_rule", "causal_conv", "gated_norm")) for op in untested)
+    assert not any(
+        op.startswith(("delta_rule", "causal_conv", "gated_norm", "mixer")) for op in untested
+    )
     for kernel in ours.choose_kernels(None, devices.usable()):
         assert f" {kernel.name} " in out
 
@@ -102,7 +108,7 @@ def test_a_summary_is_judged_on_each_sequence(name):
     assert reference.error(result) == torch.inf
 
 
-@pytest.mark.parametrize("case", CASES + TRAINING, ids=str)
+@pytest.mark.parametrize("case", CASES + TRAINING + MIXERS, ids=str)
 @pytest.mark.parametrize("budget", [1, 100, 5000, float("inf")])
 def test_a_slice_of_the_reference_matches_the_whole(case, budget):
     inputs = make_inputs(case, "cpu")
@@ -114,7 +120,7 @@ def test_a_slice_of_the_reference_matches_the_whole(case, budget):
         assert reference.error({**result, name: x * 1.5}) == pytest.approx(0.5, rel=1e-4)
 
 
-@pytest.mark.parametrize("case", CASES + TRAINING, ids=str)
+@pytest.mark.parametrize("case", CASES + TRAINING + MIXERS, ids=str)
 def test_moved_bytes_are_those_of_the_tensors(case):
     inputs = make_inputs(case, "cpu")
     call = ours.bind(case, inputs)
@@ -124,6 +130,25 @@ def test_moved_bytes_are_those_of_the_tensors(case):
         if isinstance(case, DeltaRuleCase) and not case.resumes:
             tensors.append(torch.empty(len(case.lengths), case.value_heads, 16, 24))
     assert case.moved_bytes == sum(x.nbytes for x in tensors if x.is_floating_point())
+
+
+def test_the_mixer_races_its_parts(device):
+    row = Row("row", MIXERS[1], copies=2)
+    method = Method(Machine(device, "any", 1e9), ["zero"], seconds=0)
+    entries = run_row(row, session._lineup(row, device, ["auto"], [], []), method).entries
+    assert entries[-1].name == "deltakern parts"
+    assert all(entry.time and not entry.wrong for entry in entries), entries
+
+
+def test_every_timed_step_has_its_share_of_state_writes(device):
+    case = MixerCase("gdn", (1,) * 8, 1, 2, "float32", 16, 24, journal=4)
+    inputs = make_inputs(case, device)
+    call, state = ours.bind(case, inputs), inputs["initial_state"]
+    call.prepare(1)
+    for _ in range(5):
+        before = state.clone()
+        call.run()
+        assert (state != before).flatten(1).any(1).sum() == 2
 
 
 def test_peak_memory_counts_what_is_held_at_once(device):

@@ -114,6 +114,51 @@ class SummaryCase(DeltaRuleCase):
 
 
 @dataclass(frozen=True)
+class MixerCase(DeltaRuleCase):
+    """The mixer around such a call, of GDN or KDA. It advances both states, and never trains."""
+
+    op: ClassVar[str] = "mixer"
+    width: ClassVar[int] = 4  # Of the convolution and of its history.
+
+    normalize: bool = True
+    resumes: bool = True
+    journal: int = 0  # Its length.
+
+    @property
+    def channels(self) -> int:
+        """Of q, k and v together."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def period(self) -> int:
+        """The states are written once in this many calls."""
+        return max(self.journal // max(self.lengths), 1)
+
+    @property
+    def moved_bytes(self) -> int:
+        """Every input read once and every output written once, but for the journal."""
+        element, heads = ELEMENT_BYTES[self.dtype], self.value_heads
+        decays = heads * (self.key_size if self.rule == "kda" else 1)
+        token = (self.channels + 2 * heads * self.value_size + decays + heads) * element
+        taps = self.channels * self.width * element
+        weights = taps + self.value_size * element + 4 * (heads + decays)
+        states = len(self.lengths) * (4 * heads * self.key_size * self.value_size + taps)
+        return self.tokens * token + weights + states + states // self.period
+
+    def __str__(self) -> str:
+        """A short description."""
+        rule = super().__str__().removesuffix(", normalising, resuming")
+        return f"mixer of {rule}" + f", journal of {self.journal}" * bool(self.journal)
+
+
+@dataclass(frozen=True)
+class CommitCase(MixerCase):
+    """The commit of the journal that such a call leaves."""
+
+    op: ClassVar[str] = "mixer_commit"
+
+
+@dataclass(frozen=True)
 class ConvCase(_Passes):
     """One causal convolution with silu and no bias, as the delta-rule models have it."""
 

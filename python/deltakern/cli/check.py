@@ -12,8 +12,10 @@ from deltakern.cli.accuracy import Reference, SummaryReference, limit_of
 from deltakern.cli.cases import (
     ELEMENT_BYTES,
     Case,
+    CommitCase,
     ConvCase,
     DeltaRuleCase,
+    MixerCase,
     NormCase,
     Rule,
     SummaryCase,
@@ -45,7 +47,7 @@ def all_cases() -> Iterator[tuple[Case, str]]:
     for case, decay in _forward_cases():
         yield case, decay
         is_step = not isinstance(case, NormCase) and case.is_step
-        if not is_step and not isinstance(case, SummaryCase):
+        if not is_step and not isinstance(case, SummaryCase | MixerCase):
             yield replace(case, trains=True), decay
 
 
@@ -70,6 +72,12 @@ def _forward_cases() -> Iterator[tuple[Case, str]]:
         yield ConvCase(3, 1, 264, dtype, width, resumes=True), ""
     for dtype, size in itertools.product(ELEMENT_BYTES, (64, 128, 192, 256, 23)):
         yield NormCase(37, 3, dtype, size), ""
+    for dtype, rule, sizes in itertools.product(ELEMENT_BYTES, _RULES[:2], ((128, 128), (40, 23))):
+        shape = (1, 2, dtype, *sizes)
+        yield MixerCase(rule, (70, 0, 1, 7), *shape, packed=True), "mild"
+        yield MixerCase(rule, (1, 1), *shape), "mild"
+        for kind in (MixerCase, CommitCase):
+            yield kind(rule, (4, 4), *shape, journal=4), "mild"
 
 
 def run(options: argparse.Namespace) -> int:

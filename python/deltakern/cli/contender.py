@@ -34,3 +34,5 @@ class Call:
     read: Callable[[Any], Tensors] = output_and_state
     kernel: str = ""
     workspace_bytes: int | None = None
+    # Brings the state to where a long run has it, before timing. It takes the number of the copy.
+    prepare: Callable[[int], None] | None = None

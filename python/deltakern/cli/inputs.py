@@ -1,10 +1,11 @@
 """Seeded random inputs for a case, named as `deltakern.torch` names its arguments."""
 
 import itertools
+import math
 
 import torch
 
-from deltakern.cli.cases import DECAYS, Case, ConvCase, DeltaRuleCase, NormCase
+from deltakern.cli.cases import DECAYS, Case, ConvCase, DeltaRuleCase, MixerCase, NormCase
 
 Tensors = dict[str, torch.Tensor]
 
@@ -18,6 +19,8 @@ def make_inputs(case: Case, device: str, decay: str = "mild") -> Tensors:
         inputs = _conv_inputs(case, generator)
     elif isinstance(case, NormCase):
         inputs = _norm_inputs(case, generator)
+    elif isinstance(case, MixerCase):
+        inputs = _mixer_inputs(case, generator, DECAYS[decay])
     else:
         inputs = _delta_rule_inputs(case, generator, DECAYS[decay])
     if case.trains:
@@ -29,8 +32,8 @@ def make_inputs(case: Case, device: str, decay: str = "mild") -> Tensors:
 
 
 def with_own_state(inputs: Tensors) -> Tensors:
-    """The same inputs, but for a copy of the state that a call may advance."""
-    return {name: x.clone() if name == "initial_state" else x for name, x in inputs.items()}
+    """The same inputs, but for copies of the states that a call may advance."""
+    return {name: x.clone() if name.startswith("initial_") else x for name, x in inputs.items()}
 
 
 def boundaries(case: DeltaRuleCase, device: torch.device) -> torch.Tensor:
@@ -64,6 +67,32 @@ def _delta_rule_inputs(case: DeltaRuleCase, generator: torch.Generator, strength
         inputs["write"] = _normal(generator, dtype, *heads, case.value_size).sigmoid_()
     else:
         inputs["beta"] = _normal(generator, dtype, *heads).sigmoid_()
+    return inputs | _sequences(case, generator)
+
+
+def _mixer_inputs(case: MixerCase, generator: torch.Generator, strength: float) -> Tensors:
+    dtype, rows = getattr(torch, case.dtype), len(case.lengths)
+    tokens = (1, case.tokens) if case.packed else (rows, case.lengths[0])
+    decays = (case.value_heads, case.key_size) if case.rule == "kda" else (case.value_heads,)
+    shapes = {
+        "qkv": (*tokens, case.channels),
+        "z": (*tokens, case.value_heads, case.value_size),
+        "a": (*tokens, *decays),
+        "b": (*tokens, case.value_heads),
+        "conv_weight": (case.channels, case.width),
+        "norm_weight": (case.value_size,),
+        "initial_history": (rows, case.channels, case.width),
+    }
+    inputs = {name: _normal(generator, dtype, *shape) for name, shape in shapes.items()}
+    inputs["conv_weight"] *= 0.5
+    inputs["dt_bias"] = _normal(generator, torch.float32, *decays).mul_(0.1)
+    A_log = math.log(max(strength, 1e-30))
+    inputs["A_log"] = torch.full((case.value_heads,), A_log, device=generator.device)
+    return inputs | _sequences(case, generator)
+
+
+def _sequences(case: DeltaRuleCase, generator: torch.Generator) -> Tensors:
+    inputs = {}
     if case.packed:
         inputs["cu_seqlens"] = boundaries(case, generator.device)
     if case.resumes:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 import deltakern
-from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, NormCase, SummaryCase
+from deltakern.cli import mixer
+from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, MixerCase, NormCase, SummaryCase
 from deltakern.cli.contender import Call, DeclinedError, output_alone
 from deltakern.cli.errors import UsageError
 from deltakern.cli.inputs import Tensors
@@ -58,16 +59,24 @@ def bind(case: Case, inputs: Tensors, kernel: str | None = None, reuse: bool = F
         return replace(call, kernel=names, workspace_bytes=backward.workspace_bytes)
     plan = _plan(call.run)
     if reuse:
-        outputs = {"out": torch.empty_like(inputs["v" if "v" in inputs else "x"])}
+        outputs = {"out": torch.empty_like(next(inputs[name] for name in "vxz" if name in inputs))}
         if isinstance(case, DeltaRuleCase) and not case.resumes:
             outputs["final_state"] = call.run()[1]
         call = replace(call, run=partial(call.run, **outputs))
     return replace(call, kernel=plan.kernel, workspace_bytes=plan.workspace_bytes)
 
 
+def bind_parts(case: Case, inputs: Tensors) -> Call:
+    """The three ops that a mixer's case stands for."""
+    assert isinstance(case, MixerCase)
+    return mixer.bind_parts(case, inputs)
+
+
 def run_reference(case: Case, inputs: Tensors) -> Tensors:
     """For float64 inputs on the host, whose state it advances."""
     with deltakern.use_backend(REFERENCE):
+        if isinstance(case, MixerCase):
+            return mixer.run_parts(case, inputs)
         call = bind_passes(partial(_bind_forward, kernel=REFERENCE), case, inputs)
         return call.read(call.run())
 
@@ -80,6 +89,8 @@ def _plan(run: Callable[[], object]) -> deltakern.Plan:
 
 
 def _bind_forward(case: Case, inputs: Tensors, kernel: str | None) -> Call:
+    if isinstance(case, MixerCase):
+        return mixer.bind_whole(case, inputs, kernel)
     arguments: dict[str, Any] = {**inputs, "kernel": kernel}
     if case.trains:
         arguments["backward_kernel"] = kernel

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, NormCase
+from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, MixerCase, NormCase
 from deltakern.cli.inputs import GRADIENT, Tensors
 
 
@@ -25,6 +25,11 @@ def _only(x: Tensor, *index: slice) -> Tensor:
     kept = torch.zeros_like(x)
     kept[index] = x[index]
     return kept
+
+
+def _tokens_of(case: DeltaRuleCase, x: Tensor, n: int) -> Tensor:
+    start = [0, *itertools.accumulate(case.lengths)][n]
+    return x[:, start : start + case.lengths[n]] if case.packed else x[n : n + 1]
 
 
 class _RuleSlice:
@@ -68,13 +73,34 @@ class _RuleSlice:
         ]
 
     def _part(self, name: str, x: Tensor, n: int) -> Tensor:
-        name, lengths = name.removeprefix(GRADIENT), self._case.lengths
+        name = name.removeprefix(GRADIENT)
         if name.endswith("state"):
             return x[n : n + 1, self._heads][..., self._columns]
-        start = [0, *itertools.accumulate(lengths)][n]
-        x = x[:, start : start + lengths[n]] if self._case.packed else x[n : n + 1]
+        x = _tokens_of(self._case, x, n)
         x = x[:, :, self._key_heads if name in {"q", "k"} else self._heads]
         return x[..., self._columns] if name in {"v", "write", "output"} else x
+
+
+class _MixerSlice(_RuleSlice):
+    """Keeps every value column, as the norm joins them, and whole groups of heads."""
+
+    def __init__(self, case: MixerCase, budget: float) -> None:
+        super().__init__(case, budget)
+        groups = torch.arange(case.value_heads).view(case.key_heads, -1)
+        self._heads = groups[self._key_heads].flatten().tolist()
+        keys = case.key_heads * case.key_size
+        q, k, v = torch.arange(case.channels).tensor_split([keys, 2 * keys])
+        parts = (x.view(case.key_heads, -1)[self._key_heads].flatten() for x in (q, k, v))
+        self._channels = torch.cat([*parts])
+
+    def _part(self, name: str, x: Tensor, n: int) -> Tensor:
+        if name.endswith(("state", "history")):
+            return x[n : n + 1][:, self._heads if name.endswith("state") else self._channels]
+        if name in {"A_log", "dt_bias"}:
+            return x[self._heads]
+        if name.endswith("weight"):
+            return x[self._channels] if name == "conv_weight" else x
+        return _tokens_of(self._case, x, n)[:, :, self._channels if name == "qkv" else self._heads]
 
 
 class _ConvSlice:
@@ -114,4 +140,6 @@ def choose_slice(case: Case, budget: float) -> _RuleSlice | _ConvSlice | _NormSl
     """A slice with about `budget` outputs."""
     if isinstance(case, ConvCase):
         return _ConvSlice(case, budget)
+    if isinstance(case, MixerCase):
+        return _MixerSlice(case, budget)
     return _NormSlice(case, budget) if isinstance(case, NormCase) else _RuleSlice(case, budget)

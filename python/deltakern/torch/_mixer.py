@@ -133,9 +133,9 @@ def gated_delta_mixer(
             checkpoint_recurrent = checkpoint_state.recurrent
             checkpoint_history = checkpoint_state.history
     # fmt: off
-    inputs = (qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_bias, cu_seqlens, fresh,
-              read_slots, write_slots, rejected, token_slots,
-              checkpoint_positions, checkpoint_slots)
+    inputs: Tensors = (qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, conv_bias,
+                       cu_seqlens, fresh, read_slots, write_slots, rejected, token_slots,
+                       checkpoint_positions, checkpoint_slots)
     options = (key_heads, scale, qk_eps, decay_form, lower_bound, gate_form, layout, head_order,
                eps, activation, weight_shift, first_valid_slot)
     # fmt: on

@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, NormCase, Rule
+from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, MixerCase, NormCase, Rule
 from deltakern.cli.errors import UsageError
 
 
@@ -43,6 +43,16 @@ def _around_the_rule(length: int, dtype: str) -> Iterator[Row]:
 
 def _update(dtype: str, copies: int | None = None) -> Row:
     return Row("conv-update", ConvCase(1, 1, 8192, dtype, resumes=True), copies=copies)
+
+
+def _mixer(
+    length: int, batches: Sequence[int], dtype: str, copies: int | None = None
+) -> Iterator[Row]:
+    yield Row(f"mixer-1x{length}", MixerCase("gdn", (length,), 16, 32, dtype))
+    for batch in batches:
+        for kind, tokens, journal in (("step", 1, 0), ("journal", 1, 8), ("drafts", 4, 4)):
+            case = MixerCase("gdn", (tokens,) * batch, 16, 32, dtype, journal=journal)
+            yield Row(f"mixer-{kind}-{batch}", case, copies=copies)
 
 
 def _training(*rows: Row) -> Iterator[Row]:
@@ -90,6 +100,7 @@ def _cuda_rows() -> Iterator[Row]:
     yield _step(64, dtype)
     yield _update(dtype)
     yield from _around_the_rule(8192, dtype)
+    yield from _mixer(8192, (1, 64), dtype)
     yield from _training(
         _prefill("gdn", 1, 8192, (16, 32), dtype, False),
         _prefill("gdn", 8, 4096, (16, 32), dtype, False),
@@ -114,6 +125,7 @@ def _cpu_rows() -> Iterator[Row]:
     yield _step(1, dtype, layers)
     yield _update(dtype, layers)
     yield from _around_the_rule(2048, dtype)
+    yield from _mixer(2048, (1,), dtype, layers)
     yield from _training(
         _prefill("gdn", 1, 512, (16, 32), dtype, False),
         _prefill("kda", 1, 512, (32, 32), dtype, False),

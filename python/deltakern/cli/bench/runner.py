@@ -99,7 +99,7 @@ def _run_decay(
             return
         with _recording(entry):
             trial = entry.trials[decay] = _check(contender, entry, case, reference)
-            calls = [contender.bind(case, with_own_state(copy)).run for copy in copies]
+            calls = [_ready(contender, case, copy, number) for number, copy in enumerate(copies)]
             if case.trains:
                 trial.peak_bytes = peak_bytes(calls[0], device)
             if device == "cuda":
@@ -114,6 +114,13 @@ def _run_decay(
     times = timing.interleaved_times([calls for _, calls in turns], method.seconds)
     for (trial, _), seconds in zip(turns, times, strict=True):
         trial.time = seconds
+
+
+def _ready(contender: Contender, case: Case, inputs: Tensors, number: int) -> Callable[[], object]:
+    call = contender.bind(case, with_own_state(inputs))
+    if call.prepare:
+        call.prepare(number)
+    return call.run
 
 
 def _check(contender: Contender, entry: Entry, case: Case, reference: Reference) -> Trial:

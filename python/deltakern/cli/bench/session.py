@@ -80,6 +80,8 @@ def _lineup(
             if device == "cpu" and row.suite == "main" and not row.case.trains:
                 # Fresh pages are dear on a CPU. ONNX Runtime is spared them; torch code is not.
                 lineup.append(Contender("deltakern out=", True, partial(ours.bind, reuse=True)))
+            if op == "mixer":
+                lineup.append(Contender("deltakern parts", True, ours.bind_parts))
         elif any((kernel.op, kernel.name) == (op, name) for kernel in kernels):
             lineup.append(Contender(name, True, partial(ours.bind, kernel=name)))
     if row.suite == "main":

@@ -60,7 +60,7 @@ _ALL = _training(*_BOTH, "gated_norm")
 _ONNX = {"onnxruntime": "onnxruntime", "onnx": "onnx"}
 
 PEERS = (
-    Peer("fla", "cuda", _ALL, {"fla": "fla-core"}),
+    Peer("fla", "cuda", (*_ALL, "mixer"), {"fla": "fla-core"}),
     Peer("flashinfer", "cuda", _RULE, {"flashinfer": "flashinfer-python"}),
     Peer("flash-qla", "cuda", _training(*_RULE), {"flash_qla": "flash-qla"}),
     Peer("cudnn", "cuda", _RULE, {"cudnn": "nvidia-cudnn-frontend"}),

@@ -14,9 +14,10 @@ from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gat
 from fla.ops.gdn2 import chunk_gdn2, fused_recurrent_gdn2
 from fla.ops.kda import chunk_kda, fused_recurrent_kda
 
-from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, NormCase
+from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, MixerCase, NormCase
 from deltakern.cli.contender import Call, DeclinedError, output_alone
 from deltakern.cli.inputs import Tensors, make_inputs
+from deltakern.cli.mixer import split_heads
 
 _PREFILL = {"gdn": chunk_gated_delta_rule, "kda": chunk_kda, "gdn2": chunk_gdn2}
 _STEP = {
@@ -34,6 +35,8 @@ def bind(case: Case, inputs: Tensors) -> Call:
     if isinstance(case, NormCase):
         tensors = (inputs["x"], inputs["z"], inputs["weight"], None)
         return Call(partial(rms_norm_gated, *tensors, eps=case.eps), output_alone)
+    if isinstance(case, MixerCase):
+        return _bind_mixer(case, inputs)
     if not case.is_step and not case.trains and inputs["q"].is_cuda:  # No training row is short.
         _autotune(dataclasses.replace(case, lengths=(8192,)))
     return _bind_rule(case, inputs)
@@ -54,6 +57,38 @@ def _bind_rule(case: DeltaRuleCase, inputs: Tensors) -> Call:
             use_qk_l2norm_in_kernel=case.normalize,
         )
     )
+
+
+def _bind_mixer(case: MixerCase, inputs: Tensors) -> Call:
+    """Its convolution, its rule with the gates and the normalisation inside, and its norm."""
+    if case.journal:
+        raise DeclinedError("it has no journal")
+    qkv, z, weight = inputs["qkv"], inputs["z"], inputs["conv_weight"]
+
+    def run() -> Tensors:
+        history = inputs["initial_history"]
+        if case.is_step:
+            mixed, history = causal_conv1d_update(qkv, history, weight=weight, activation="silu")
+        else:
+            mixed, history = causal_conv1d(
+                qkv, weight, initial_state=history, output_final_state=True, activation="silu"
+            )
+        o, state = (_STEP if case.is_step else _PREFILL)[case.rule](
+            *split_heads(case, mixed, z),
+            g=inputs["a"],
+            beta=inputs["b"],
+            A_log=inputs["A_log"],
+            dt_bias=inputs["dt_bias"],
+            initial_state=inputs["initial_state"],
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+            use_gate_in_kernel=True,
+            use_beta_sigmoid_in_kernel=True,
+        )
+        y = rms_norm_gated(o, z, inputs["norm_weight"], None, eps=NormCase.eps)
+        return {"output": y, "state": state, "history": history}
+
+    return Call(run, dict)
 
 
 def _bind_conv(case: ConvCase, inputs: Tensors) -> Call:
