@@ -49,19 +49,20 @@ Verdict supports(const Problem& p, const Context& context) {
   return p.handover || sequences.tokens <= longest ? accepts() : defers("the sequences are long");
 }
 
+// The limits are from an H100. Clusters do not fill every SM, and kRolesApart has one to itself.
 void run(const Problem& p, const Context& context) {
-  const cuda::DeviceInfo& device = cuda::device_info(context.device.index);
-  const int64_t groups = p.rule.sequences.count * p.rule.key_heads;
-  const bool few = groups <= device.multiprocessors;
 #ifdef DK_WITH_SM90
+  const cuda::DeviceInfo& device = cuda::device_info(context.device.index);
   if (device.capability == 90 && is_usual(p)) {
-    Build build = few ? Build::kHalfHeads : Build::kWholeHeads;
-    if (2 * groups * p.members <= device.multiprocessors) build = Build::kRolesApart;
-    if (p.members > kMostClusteredMembers) build = Build::kWholeHeads;
-    return launch_usual(p, context, build, /*prefetch=*/few);
+    const int64_t halves = 2 * p.rule.sequences.count * p.rule.value_heads;
+    Build build = 2 * halves <= device.multiprocessors ? Build::kRolesApart : Build::kHalfHeads;
+    if (2 * halves > 3 * int64_t{device.multiprocessors} || p.members > kMostClusteredMembers) {
+      build = Build::kWholeHeads;
+    }
+    return launch_usual(p, context, build, /*prefetch=*/build != Build::kWholeHeads);
   }
 #endif
-  launch<8, false, false>(p, context, /*prefetch=*/few);
+  launch<8, false, false>(p, context, /*prefetch=*/false);
 }
 
 }  // namespace
