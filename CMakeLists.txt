@@ -30,7 +30,7 @@ file(GLOB host_sources CONFIGURE_DEPENDS
   src/platform/cpu/*.cpp src/ops/*/*.cpp src/ops/*/cpu/*.cpp)
 list(FILTER host_sources EXCLUDE REGEX "\\.simd\\.cpp$")
 
-add_library(deltakern ${host_sources})
+add_library(deltakern STATIC ${host_sources})
 add_library(deltakern::deltakern ALIAS deltakern)
 target_include_directories(deltakern PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(deltakern PRIVATE
@@ -38,6 +38,9 @@ target_link_libraries(deltakern PRIVATE
 
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
+if(PROJECT_IS_TOP_LEVEL AND NOT cuda_mode STREQUAL "EMULATED")
+  include(cmake/package.cmake)
+endif()
 
 if(DELTAKERN_PYTHON)
   add_subdirectory(bindings/python)
