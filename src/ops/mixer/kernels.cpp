@@ -1,6 +1,7 @@
 #include "ops/mixer/kernels.h"
 
 #include "core/op.h"
+#include "ops/mixer/cpu/rows.h"
 
 namespace dk::mixer {
 namespace {
@@ -13,7 +14,7 @@ constexpr Row* kTable[] = {
     &row<kCudaParts>,
     &row<kCudaGeneral>,
 #endif
-    &row<kCpuParts>,
+    DK_CPU_ROWS(kCpuParts),
     &row<kCpuGeneral>,
     &row<kReference>,
 };
@@ -21,12 +22,14 @@ constexpr Row* kTable[] = {
 // A commit is a call without tokens. Its rows have counters of their own.
 template <const Kernel<Problem>& kKernel>
 constinit BuiltInRow<Problem> commit_row{&kKernel};
+#define DK_SIMD_COMMIT_ROW(isa) &commit_row<isa::kKernel>,
 
 constexpr Row* kCommitTable[] = {
 #ifdef DK_WITH_CUDA
     &commit_row<kCudaStep>,
     &commit_row<kCudaGeneral>,
 #endif
+    DK_FOR_EACH_ISA(DK_SIMD_COMMIT_ROW)
     &commit_row<kCpuGeneral>,
     &commit_row<kReference>,
 };

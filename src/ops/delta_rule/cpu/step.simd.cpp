@@ -1,46 +1,11 @@
 // Decode. One token advances a state where it lies, so it travels to and from memory once.
 #include "ops/delta_rule/cpu/chunk.h"
+#include "platform/cpu/lookahead.h"
 
 namespace dk::delta_rule::DK_ISA {
 namespace {
 
 constexpr int kRows = 4;
-
-// Prefetches the next state. Both passes drive it at half their own pace, so memory stays busy
-// while the second one works from the cache. It follows several streams at once, as each of them
-// enlists a hardware prefetcher: a single stream cannot keep enough lines in flight.
-class Lookahead {
- public:
-  // `state` has dense rows.
-  explicit Lookahead(const cpu::Tile& state)
-      : row_(state.data),
-        row_bytes_(state.columns.size * size_of(state.dtype)),
-        row_stride_(state.rows.stride * size_of(state.dtype)),
-        stream_stride_(state.rows.size / kStreams * row_stride_) {}
-
-  template <int64_t kBytesDone>
-  DK_INLINE void advance() {
-    constexpr int64_t kBytesPerRound = 2 * kStreams * kCacheLine;
-    static_assert(kBytesDone <= kBytesPerRound);
-    done_ += kBytesDone;
-    if (done_ < kBytesPerRound) return;
-    done_ -= kBytesPerRound;
-    DK_UNROLL for (int i = 0; i < kStreams; ++i) prefetch(row_, offset_ + i * stream_stride_);
-    offset_ += kCacheLine;
-    if (offset_ < row_bytes_) return;
-    offset_ = 0;
-    row_ = address_at(row_, row_stride_);
-  }
-
- private:
-  static constexpr int kStreams = 4;
-  const void* row_;
-  int64_t row_bytes_;
-  int64_t row_stride_;
-  int64_t stream_stride_;
-  int64_t offset_ = 0;
-  int64_t done_ = 0;
-};
 
 // The first pass for rows that are key channels. Each sum runs in the order of the panels' passes,
 // for the same bits.
