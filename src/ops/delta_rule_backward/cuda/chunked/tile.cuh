@@ -272,8 +272,9 @@ struct StepContext {
     };
     float values[4 * kBlocks][4];
 #pragma unroll
-    for (int i = 0; i < 16 * kBlocks; ++i) {
-      values[i / 4][i % 4] = at((i % 4 < 2 ? grad_q : grad_k)[i / 16], i % 2, i / 4 % 4);
+    for (int i = 0; i < 8 * kBlocks; ++i) {
+      values[i / 2][i % 2] = at(grad_q[i / 8], i % 2, i / 2 % 4);
+      values[i / 2][2 + i % 2] = at(grad_k[i / 8], i % 2, i / 2 % 4);
     }
     if (!step.starts_item) {
 #pragma unroll
