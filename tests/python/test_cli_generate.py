@@ -78,8 +78,8 @@ def test_a_saved_checkpoint_gives_the_text_of_the_original_model(tmp_path, capsy
     assert "Prefill, 8 tokens" in out
     assert "Greedy tokens: all 4 agree" in out
     assert logit_difference(out) < 1e-5
-    for op in ("delta_rule", "causal_conv"):  # One layer, four steps.
-        assert sum(map(int, re.findall(rf"^{op} +\S+ +(\d+)$", out, re.MULTILINE))) == 4
+    # One layer, four steps.
+    assert sum(map(int, re.findall(r"^mixer +\S+ +(\d+)$", out, re.MULTILINE))) == 4
 
     loaded, _ = loading.load(str(tmp_path), torch.float32)
     torch.testing.assert_close(loaded(prompt).logits, model(prompt).logits)

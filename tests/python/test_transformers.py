@@ -15,6 +15,7 @@ REAL_HEADS = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+FUSED = ("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp")
 FLOAT32_LIMIT = 1e-4  # On logits, between two float32 models.
 
 
@@ -41,9 +42,49 @@ def test_each_family_agrees_with_its_own_code(device, family, launches):
     assert patch(family) == (family,)
     errors = list(map(error, logits_by_part(model, tokens, lengths), expected))
     assert max(errors) < FLOAT32_LIMIT, errors
-    assert sum(launches("causal_conv").values()) >= 4
-    assert sum(launches("delta_rule").values()) == (0 if family in CONV_ONLY else 4)
-    assert sum(launches("gated_norm").values()) == (0 if family in CONV_ONLY else 4)
+    assert sum(launches("mixer").values()) == (4 if family in FUSED else 0)
+    if family not in FUSED:
+        assert sum(launches("causal_conv").values()) >= 4
+        for op in ("delta_rule", "gated_norm"):
+            assert sum(launches(op).values()) == (0 if family in CONV_ONLY else 4)
+
+
+@pytest.mark.parametrize("reason", ["gradients", "hook", "gelu", "recorded past"])
+def test_what_the_mixer_cannot_stand_in_for_runs_as_three_ops(device, reason, launches):
+    model = tiny_models.build("qwen3_5", device, hidden_act="gelu" if reason == "gelu" else "silu")
+    layer, hidden = model.model.layers[0].linear_attn, random(device, 2, 7, 64)
+    if reason == "hook":
+        layer.norm.register_forward_hook(lambda module, inputs, output: 2 * output)
+
+    def run():
+        cache = model_file().DynamicCache(config=model.config)
+        if reason == "recorded past":
+            cache.layers[0].activate_past_recording()
+        with torch.set_grad_enabled(reason == "gradients"):
+            return torch.cat([layer(part, cache) for part in hidden.split([6, 1], dim=1)], dim=1)
+
+    expected = run()
+    patch("qwen3_5")
+    assert error(run(), expected) < FLOAT32_LIMIT
+    assert (sum(launches("delta_rule").values()), launches("mixer")) == (2, {})
+
+
+def test_the_mixer_leaves_the_cache_as_the_models_own_code_does(device):
+    model, hidden = tiny_models.build("qwen3_5", device), random(device, 2, 9, 64)
+
+    def run():
+        cache = model_file().DynamicCache(config=model.config)
+        for part in hidden.split([2, 1, 5, 1], dim=1):
+            model.model.layers[0].linear_attn(part, cache)
+        entry = cache.layers[0]
+        count = int(getattr(entry, "cumulative_length_linear", 0))
+        return count, entry.conv_states[0], entry.recurrent_states[0]
+
+    count, *expected = run()
+    patch("qwen3_5")
+    found, *states = run()
+    assert found == count
+    assert max(map(error, states, expected)) < FLOAT32_LIMIT
 
 
 @pytest.mark.parametrize("sizes", [{}, REAL_HEADS], ids=["tiny", "real heads"])
@@ -62,9 +103,8 @@ def test_qwen_in_float32(device, sizes, launches):
     errors = list(map(error, logits, expected))
     assert max(errors) < FLOAT32_LIMIT, errors
     assert generated.tolist() == expected_tokens.tolist()
-    for op in ("delta_rule", "causal_conv"):
-        assert sum(launches(op).values()) == 8 + 1 + 5, launches(op)
-        assert "reference" not in launches(op)
+    assert sum(launches("mixer").values()) == 8 + 1 + 5, launches("mixer")
+    assert "reference" not in launches("mixer")
 
 
 def test_qwen_in_bfloat16_is_as_close_to_float32_as_its_own_code(device, launches):
@@ -84,7 +124,7 @@ def test_qwen_in_bfloat16_is_as_close_to_float32_as_its_own_code(device, launche
     errors = [(error(a, e), error(b, e)) for a, b, e in zip(ours, theirs, run(), strict=True)]
     # Both errors are mostly the rounding of the rest of the model, which differs by chance.
     assert all(patched < 1.5 * unpatched for patched, unpatched in errors), errors
-    assert sum(launches("delta_rule").values()) == 7, launches("delta_rule")
+    assert sum(launches("mixer").values()) == 7, launches("mixer")
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
@@ -140,7 +180,7 @@ def test_patching_comes_before_or_after_the_model_and_can_be_repeated(launches):
     model(prompt("cpu", 1, 5))
     assert model_file().causal_conv1d_fn is original
     assert "__call__" not in vars(type(model.model))
-    assert sum(launches("delta_rule").values()) == sum(launches("gated_norm").values()) == 1
+    assert sum(launches("mixer").values()) == 1
 
 
 def test_a_failed_patch_changes_nothing(monkeypatch):
@@ -160,10 +200,12 @@ def test_other_devices_keep_the_models_own_code():
 
 
 def test_a_patched_layer_compiles_whole(launches):
-    layer = tiny_models.build("qwen3_5", "cpu").model.layers[0].linear_attn
-    hidden = random("cpu", 1, 9, 64)
+    model = tiny_models.build("qwen3_5", "cpu")
+    layer, hidden = model.model.layers[0].linear_attn, random("cpu", 1, 9, 64)
     expected = layer(hidden)
     patch("qwen3_5")
-    result = torch.compile(layer, fullgraph=True, backend="aot_eager")(hidden)
+    cache = model_file().DynamicCache(config=model.config)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    result = torch.cat([compiled(part, cache) for part in hidden.split([8, 1], dim=1)], dim=1)
     assert error(result, expected) < FLOAT32_LIMIT
-    assert sum(launches("delta_rule").values()) == 1
+    assert sum(launches("mixer").values()) == 2

@@ -9,7 +9,7 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from deltakern.transformers import _packing, _replacements
+from deltakern.transformers import _layer, _packing, _replacements
 
 __all__ = ["MODELS", "patch", "unpatch"]
 
@@ -33,16 +33,21 @@ class _Family(NamedTuple):
     kernels: dict[str, Function]
     text_model: str  # The class that runs the layers.
     norm: str | None = None  # Mamba-2 gates before it normalises, which is another op.
+    layer: str | None = None  # A class whose projections are laid out as the mixer takes them.
+
+
+def _like_qwen3_5(prefix: str, text_model: str) -> _Family:
+    return _Family(_GDN, text_model, f"{prefix}RMSNormGated", f"{prefix}GatedDeltaNet")
 
 
 _FAMILIES = {
-    "qwen3_5": _Family(_GDN, "Qwen3_5TextModel", "Qwen3_5RMSNormGated"),
-    "qwen3_5_moe": _Family(_GDN, "Qwen3_5MoeTextModel", "Qwen3_5MoeRMSNormGated"),
+    "qwen3_5": _like_qwen3_5("Qwen3_5", "Qwen3_5TextModel"),
+    "qwen3_5_moe": _like_qwen3_5("Qwen3_5Moe", "Qwen3_5MoeTextModel"),
     "qwen3_next": _Family(_GDN, "Qwen3NextModel", "Qwen3NextRMSNormGated"),
     "olmo_hybrid": _Family(_GDN, "OlmoHybridModel", "OlmoHybridRMSNormGated"),
-    "qwen4": _Family(_GDN, "Qwen4TextModel", "Qwen4TextRMSNormGated"),
-    "qwen4_moe": _Family(_GDN, "Qwen4MoeTextModel", "Qwen4MoeTextRMSNormGated"),
-    "qwen4_exp": _Family(_GDN, "Qwen4ExpTextModel", "Qwen4ExpTextRMSNormGated"),
+    "qwen4": _like_qwen3_5("Qwen4Text", "Qwen4TextModel"),
+    "qwen4_moe": _like_qwen3_5("Qwen4MoeText", "Qwen4MoeTextModel"),
+    "qwen4_exp": _like_qwen3_5("Qwen4ExpText", "Qwen4ExpTextModel"),
     "kimi_linear": _Family(_KDA, "KimiLinearModel", "KimiLinearRMSNormGated"),
     "mamba2": _Family(_CONV, "Mamba2Model"),
     "lfm2": _Family(_CONV, "Lfm2Model"),
@@ -94,13 +99,15 @@ def _replacements_for(model: str) -> dict[_Place, Function]:
             raise _lacking(model, f"{name} in {module.__name__}")
         return getattr(module, name)
 
-    kernels, text_model, norm = _FAMILIES[model]
+    kernels, text_model, norm, layer = _FAMILIES[model]
     found: dict[_Place, Function] = {
         (module, name): _on_our_devices(ours, find(name)) for name, ours in kernels.items()
     }
     found[find(text_model), "__call__"] = _packing.sharing_boundaries(find(text_model))
     if norm is not None:
         found[find(norm), "forward"] = _replacements.gated_norm(find(norm).forward)
+        if layer is not None:
+            found[find(layer), "forward"] = _layer.fused(find(layer).forward, find(norm))
     return found
 
 
