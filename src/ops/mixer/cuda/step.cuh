@@ -35,11 +35,11 @@ class Block : ChannelWorker<State::kBlockColumns, kRoles> {
     turn_.start(a_.rules, blockIdx.z);
     const bool has_past = a_.rules.capacity > 0 && turn_.read_slot != kNoSlot;
     const float stored = has_past ? *logged(turn_.read_slot, 0, a_.entry_count) : 0;
-    if (!turn_.padding) {
-      if constexpr (kClustered) this->fetch_first_tile();
-      // A whole head leaves no registers for the inputs, so it waits in L2 until they are done.
-      if (has(kState))
-        kClustered ? state_.fetch(source(member_)) : State::prefetch(source(member_));
+    // A whole head leaves no registers for the inputs, so it is read after them. Asking L2 for it
+    // ahead makes a large batch a tenth slower.
+    if (kClustered && !turn_.padding) {
+      this->fetch_first_tile();
+      if (has(kState)) state_.fetch(source(member_));
     }
     turn_.finish(a_.rules, stored);
     if (turn_.padding) return skip();
@@ -94,10 +94,7 @@ class Block : ChannelWorker<State::kBlockColumns, kRoles> {
     if constexpr (!kClustered) this->fetch_first_tile();
     if (has(kState)) fetch_pending(turn_.pending);
     this->prepare_first_tile();
-    if constexpr (!kClustered) {
-      state_.fetch(source(member_));
-      if (member_ + 1 < a_.members) State::prefetch(source(member_ + 1));
-    }
+    if constexpr (!kClustered) state_.fetch(source(member_));
     Cluster::sync_block();
     if (has(kState)) {
       state_.unpack();
