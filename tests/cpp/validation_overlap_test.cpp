@@ -35,7 +35,7 @@ std::set<uintptr_t> bytes_of(const dk_tensor& t) {
 }
 
 TEST(Overlap, AgreesWithAListingOfBytes) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): runs must repeat.
   int overlapping = 0;
   for (int trial = 0; trial < 2000; ++trial) {
     const dk_tensor a = random_tensor(random);

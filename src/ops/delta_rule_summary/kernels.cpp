@@ -58,7 +58,7 @@ class TwoPassRow final : public Row {
     write_identity(identity, both.transition.key_dim, call.context);
     both.transition.initial_state.data = identity;
     Call inner = call;
-    inner.context.workspace = identity + identity_bytes(both.transition) / sizeof(float);
+    inner.context.workspace = reinterpret_cast<char*>(identity) + identity_bytes(both.transition);
     rule_->run(pass(both.offset, inner));
     rule_->run(pass(both.transition, inner));
   }
