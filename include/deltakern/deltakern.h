@@ -19,6 +19,7 @@
 #include "deltakern/delta_rule.h"
 #include "deltakern/gated_norm.h"
 #include "deltakern/layer.h"
+#include "deltakern/linear_attention.h"
 #include "deltakern/mixer.h"
 #include "deltakern/runtime.h"
 #include "deltakern/state.h"

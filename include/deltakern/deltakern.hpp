@@ -92,6 +92,15 @@ inline void run(const dk_affine_matmul_args& args, const dk_call& call = make<dk
   check(dk_affine_matmul(&args, &call));
 }
 
+inline void run(const dk_linear_attention_args& args, const dk_call& call = make<dk_call>()) {
+  check(dk_linear_attention(&args, &call));
+}
+
+inline void run(const dk_linear_attention_backward_args& args,
+                const dk_call& call = make<dk_call>()) {
+  check(dk_linear_attention_backward(&args, &call));
+}
+
 inline void run(const dk_mixer_args& args, const dk_call& call = make<dk_call>()) {
   check(dk_mixer(&args, &call));
 }
@@ -155,6 +164,19 @@ inline Plan plan(const dk_gated_norm_backward_args& args, const dk_call& call = 
 inline Plan plan(const dk_affine_matmul_args& args, const dk_call& call = make<dk_call>()) {
   auto result = make<dk_plan>();
   check(dk_affine_matmul_plan(&args, &call, &result));
+  return Plan(result);
+}
+
+inline Plan plan(const dk_linear_attention_args& args, const dk_call& call = make<dk_call>()) {
+  auto result = make<dk_plan>();
+  check(dk_linear_attention_plan(&args, &call, &result));
+  return Plan(result);
+}
+
+inline Plan plan(const dk_linear_attention_backward_args& args,
+                 const dk_call& call = make<dk_call>()) {
+  auto result = make<dk_plan>();
+  check(dk_linear_attention_backward_plan(&args, &call, &result));
   return Plan(result);
 }
 

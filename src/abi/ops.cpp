@@ -16,6 +16,8 @@
 #include "ops/delta_rule_summary/kernels.h"
 #include "ops/gated_norm/kernels.h"
 #include "ops/gated_norm_backward/kernels.h"
+#include "ops/linear_attention/kernels.h"
+#include "ops/linear_attention_backward/kernels.h"
 #include "ops/mixer/kernels.h"
 
 namespace dk::abi {
@@ -81,7 +83,7 @@ std::span<Op* const> all_ops() {
       &delta_rule::op,           &delta_rule::backward::op,  &delta_rule::summary::op,
       &causal_conv::op,          &causal_conv::backward::op, &gated_norm::op,
       &gated_norm::backward::op, &affine_matmul::op,         &mixer::op,
-      &mixer::commit_op};
+      &mixer::commit_op,         &linear_attention::op,      &linear_attention::backward::op};
   return kOps;
 }
 
@@ -160,6 +162,27 @@ dk_status dk_affine_matmul(const dk_affine_matmul_args* args, const dk_call* cal
 dk_status dk_affine_matmul_plan(const dk_affine_matmul_args* args, const dk_call* call,
                                 dk_plan* plan) {
   return plan_op<dk::affine_matmul::validate>(dk::affine_matmul::op, args, call, plan);
+}
+
+dk_status dk_linear_attention(const dk_linear_attention_args* args, const dk_call* call) {
+  return run_op<dk::linear_attention::validate>(dk::linear_attention::op, args, call);
+}
+
+dk_status dk_linear_attention_plan(const dk_linear_attention_args* args, const dk_call* call,
+                                   dk_plan* plan) {
+  return plan_op<dk::linear_attention::validate>(dk::linear_attention::op, args, call, plan);
+}
+
+dk_status dk_linear_attention_backward(const dk_linear_attention_backward_args* args,
+                                       const dk_call* call) {
+  return run_op<dk::linear_attention::backward::validate>(dk::linear_attention::backward::op, args,
+                                                          call);
+}
+
+dk_status dk_linear_attention_backward_plan(const dk_linear_attention_backward_args* args,
+                                            const dk_call* call, dk_plan* plan) {
+  return plan_op<dk::linear_attention::backward::validate>(dk::linear_attention::backward::op, args,
+                                                           call, plan);
 }
 
 dk_status dk_mixer(const dk_mixer_args* args, const dk_call* call) {

@@ -1,0 +1,19 @@
+#include "ops/linear_attention/kernels.h"
+
+#include "core/op.h"
+
+namespace dk::linear_attention {
+namespace {
+
+// Best first. Each device's rows end with one that takes every call.
+// clang-format off
+constexpr Row* kTable[] = {
+    &row<kReference>,
+};
+// clang-format on
+
+}  // namespace
+
+constinit Op op = {.name = "linear_attention", .built_in = kTable};
+
+}  // namespace dk::linear_attention

@@ -1,0 +1,18 @@
+// The rows of this op's kernel table. Each is defined beside its kernel.
+#pragma once
+
+#include "core/kernel.h"
+#include "ops/linear_attention/problem.h"
+
+namespace dk {
+struct Op;
+}  // namespace dk
+
+namespace dk::linear_attention {
+
+extern const Kernel<Problem> kReference;
+
+// The op's name and table, for dispatch.
+extern Op op;
+
+}  // namespace dk::linear_attention

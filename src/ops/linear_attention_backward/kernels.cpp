@@ -1,0 +1,19 @@
+#include "ops/linear_attention_backward/kernels.h"
+
+#include "core/op.h"
+
+namespace dk::linear_attention::backward {
+namespace {
+
+// Best first. Each device's rows end with one that takes every call.
+// clang-format off
+constexpr Row* kTable[] = {
+    &row<kReference>,
+};
+// clang-format on
+
+}  // namespace
+
+constinit Op op = {.name = "linear_attention_backward", .built_in = kTable};
+
+}  // namespace dk::linear_attention::backward
