@@ -15,6 +15,7 @@
 
 #include "deltakern/affine_matmul.h"
 #include "deltakern/base.h"
+#include "deltakern/block_index.h"
 #include "deltakern/causal_conv.h"
 #include "deltakern/delta_rule.h"
 #include "deltakern/gated_norm.h"

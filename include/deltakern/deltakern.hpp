@@ -109,6 +109,27 @@ inline void run(const dk_mixer_commit_args& args, const dk_call& call = make<dk_
   check(dk_mixer_commit(&args, &call));
 }
 
+inline void run(const dk_block_centroids_args& args, const dk_call& call = make<dk_call>()) {
+  check(dk_block_centroids(&args, &call));
+}
+
+inline void run(const dk_block_centroids_backward_args& args,
+                const dk_call& call = make<dk_call>()) {
+  check(dk_block_centroids_backward(&args, &call));
+}
+
+inline void run(const dk_block_topk_args& args, const dk_call& call = make<dk_call>()) {
+  check(dk_block_topk(&args, &call));
+}
+
+inline void run(const dk_superposition_args& args, const dk_call& call = make<dk_call>()) {
+  check(dk_superposition(&args, &call));
+}
+
+inline void run(const dk_superposition_backward_args& args, const dk_call& call = make<dk_call>()) {
+  check(dk_superposition_backward(&args, &call));
+}
+
 // A dk_plan that owns its strings.
 struct Plan {
   explicit Plan(const dk_plan& plan)
@@ -189,6 +210,38 @@ inline Plan plan(const dk_mixer_args& args, const dk_call& call = make<dk_call>(
 inline Plan plan(const dk_mixer_commit_args& args, const dk_call& call = make<dk_call>()) {
   auto result = make<dk_plan>();
   check(dk_mixer_commit_plan(&args, &call, &result));
+  return Plan(result);
+}
+
+inline Plan plan(const dk_block_centroids_args& args, const dk_call& call = make<dk_call>()) {
+  auto result = make<dk_plan>();
+  check(dk_block_centroids_plan(&args, &call, &result));
+  return Plan(result);
+}
+
+inline Plan plan(const dk_block_centroids_backward_args& args,
+                 const dk_call& call = make<dk_call>()) {
+  auto result = make<dk_plan>();
+  check(dk_block_centroids_backward_plan(&args, &call, &result));
+  return Plan(result);
+}
+
+inline Plan plan(const dk_block_topk_args& args, const dk_call& call = make<dk_call>()) {
+  auto result = make<dk_plan>();
+  check(dk_block_topk_plan(&args, &call, &result));
+  return Plan(result);
+}
+
+inline Plan plan(const dk_superposition_args& args, const dk_call& call = make<dk_call>()) {
+  auto result = make<dk_plan>();
+  check(dk_superposition_plan(&args, &call, &result));
+  return Plan(result);
+}
+
+inline Plan plan(const dk_superposition_backward_args& args,
+                 const dk_call& call = make<dk_call>()) {
+  auto result = make<dk_plan>();
+  check(dk_superposition_backward_plan(&args, &call, &result));
   return Plan(result);
 }
 

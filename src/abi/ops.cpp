@@ -9,6 +9,8 @@
 #include "core/error.h"
 #include "core/structs.h"
 #include "ops/affine_matmul/kernels.h"
+#include "ops/block_centroids/kernels.h"
+#include "ops/block_topk/kernels.h"
 #include "ops/causal_conv/kernels.h"
 #include "ops/causal_conv_backward/kernels.h"
 #include "ops/delta_rule/kernels.h"
@@ -19,6 +21,7 @@
 #include "ops/linear_attention/kernels.h"
 #include "ops/linear_attention_backward/kernels.h"
 #include "ops/mixer/kernels.h"
+#include "ops/superposition/kernels.h"
 
 namespace dk::abi {
 namespace {
@@ -79,11 +82,23 @@ dk_status plan_op(const Op& op, const Args* args, const dk_call* options, dk_pla
 }  // namespace
 
 std::span<Op* const> all_ops() {
-  static constexpr Op* kOps[] = {
-      &delta_rule::op,           &delta_rule::backward::op,  &delta_rule::summary::op,
-      &causal_conv::op,          &causal_conv::backward::op, &gated_norm::op,
-      &gated_norm::backward::op, &affine_matmul::op,         &mixer::op,
-      &mixer::commit_op,         &linear_attention::op,      &linear_attention::backward::op};
+  static constexpr Op* kOps[] = {&delta_rule::op,
+                                 &delta_rule::backward::op,
+                                 &delta_rule::summary::op,
+                                 &causal_conv::op,
+                                 &causal_conv::backward::op,
+                                 &gated_norm::op,
+                                 &gated_norm::backward::op,
+                                 &affine_matmul::op,
+                                 &mixer::op,
+                                 &mixer::commit_op,
+                                 &linear_attention::op,
+                                 &linear_attention::backward::op,
+                                 &block_centroids::op,
+                                 &block_centroids::backward::op,
+                                 &block_topk::op,
+                                 &superposition::op,
+                                 &superposition::backward::op};
   return kOps;
 }
 
@@ -209,4 +224,53 @@ dk_status dk_mixer_journal_width(int64_t key_heads, int64_t value_heads, int64_t
     *width = dk::mixer::journal_width(key_heads, value_heads, key_dim, value_dim,
                                       decay_per_channel != 0);
   });
+}
+
+dk_status dk_block_centroids(const dk_block_centroids_args* args, const dk_call* call) {
+  return run_op<dk::block_centroids::validate>(dk::block_centroids::op, args, call);
+}
+
+dk_status dk_block_centroids_plan(const dk_block_centroids_args* args, const dk_call* call,
+                                  dk_plan* plan) {
+  return plan_op<dk::block_centroids::validate>(dk::block_centroids::op, args, call, plan);
+}
+
+dk_status dk_block_centroids_backward(const dk_block_centroids_backward_args* args,
+                                      const dk_call* call) {
+  return run_op<dk::block_centroids::backward::validate>(dk::block_centroids::backward::op, args,
+                                                         call);
+}
+
+dk_status dk_block_centroids_backward_plan(const dk_block_centroids_backward_args* args,
+                                           const dk_call* call, dk_plan* plan) {
+  return plan_op<dk::block_centroids::backward::validate>(dk::block_centroids::backward::op, args,
+                                                          call, plan);
+}
+
+dk_status dk_block_topk(const dk_block_topk_args* args, const dk_call* call) {
+  return run_op<dk::block_topk::validate>(dk::block_topk::op, args, call);
+}
+
+dk_status dk_block_topk_plan(const dk_block_topk_args* args, const dk_call* call, dk_plan* plan) {
+  return plan_op<dk::block_topk::validate>(dk::block_topk::op, args, call, plan);
+}
+
+dk_status dk_superposition(const dk_superposition_args* args, const dk_call* call) {
+  return run_op<dk::superposition::validate>(dk::superposition::op, args, call);
+}
+
+dk_status dk_superposition_plan(const dk_superposition_args* args, const dk_call* call,
+                                dk_plan* plan) {
+  return plan_op<dk::superposition::validate>(dk::superposition::op, args, call, plan);
+}
+
+dk_status dk_superposition_backward(const dk_superposition_backward_args* args,
+                                    const dk_call* call) {
+  return run_op<dk::superposition::backward::validate>(dk::superposition::backward::op, args, call);
+}
+
+dk_status dk_superposition_backward_plan(const dk_superposition_backward_args* args,
+                                         const dk_call* call, dk_plan* plan) {
+  return plan_op<dk::superposition::backward::validate>(dk::superposition::backward::op, args, call,
+                                                        plan);
 }

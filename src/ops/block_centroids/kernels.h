@@ -1,0 +1,28 @@
+// The rows of the kernel tables of this op and its backward pass. Each is defined beside its
+// kernel.
+#pragma once
+
+#include "core/kernel.h"
+#include "ops/block_centroids/problem.h"
+
+namespace dk {
+struct Op;
+}  // namespace dk
+
+namespace dk::block_centroids {
+
+extern const Kernel<Problem> kCpuGeneral;
+extern const Kernel<Problem> kReference;
+
+// The op's name and table, for dispatch.
+extern Op op;
+
+namespace backward {
+
+extern const Kernel<Problem> kCpuGeneral;
+extern const Kernel<Problem> kReference;
+
+extern Op op;
+
+}  // namespace backward
+}  // namespace dk::block_centroids

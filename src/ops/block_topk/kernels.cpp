@@ -1,0 +1,20 @@
+#include "ops/block_topk/kernels.h"
+
+#include "core/op.h"
+
+namespace dk::block_topk {
+namespace {
+
+// Best first. Each device's rows end with one that takes every call.
+// clang-format off
+constexpr Row* kTable[] = {
+    &row<kCpuGeneral>,
+    &row<kReference>,
+};
+// clang-format on
+
+}  // namespace
+
+constinit Op op = {.name = "block_topk", .built_in = kTable};
+
+}  // namespace dk::block_topk
