@@ -5,7 +5,6 @@
 
 namespace dk::python {
 
-void bind_ops(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_plain_tensors(nb::module_& module);
 

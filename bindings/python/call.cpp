@@ -111,9 +111,7 @@ int32_t Call::choice(const char* name, std::initializer_list<const char*> values
     if (text != nullptr && std::strcmp(text, value) == 0) return index;
     ++index;
   }
-  std::string valid;
-  for (const char* value : values) valid.append(valid.empty() ? "one of '" : "', '").append(value);
-  refuse(DK_ERROR_VALUE, (valid + "'").c_str());
+  refuse(DK_ERROR_VALUE, one_of(values).c_str());
 }
 
 int32_t* Call::read_error_flag() {
@@ -162,7 +160,7 @@ void Call::conclude(dk_status status) {
   check(status);
 }
 
-void Call::finish(const EntryPoints& op) {
+void Call::run(const EntryPoints& op) {
   // The first argument of every op is a required tensor, and tells the device.
   if (PyTuple_GetItem(arguments_.ptr(), 0) == Py_None) {
     raise(DK_ERROR_VALUE, std::string(op_) + ": " + names_[0] + ": expected a tensor, got none");
@@ -179,15 +177,15 @@ void Call::finish(const EntryPoints& op) {
   if (thread_state().explaining) raise_plan(op_, planned);
   provide_workspace(planned.workspace_bytes, call);
   if (device.type == DK_DEVICE_CUDA) call.stream = framework_.current_stream(device.index);
-  const auto run = [&] {
+  const auto launch = [&] {
     // Also on CUDA, where a launch blocks once the queue is full.
     const nb::gil_scoped_release unlocked;
     return op.run(op.args, &call);
   };
-  dk_status status = run();
+  dk_status status = launch();
   if (status == DK_ERROR_WORKSPACE) {  // Another thread changed the choice since the plan.
     provide_workspace(plan(op, call).workspace_bytes, call);
-    status = run();
+    status = launch();
   }
   if (status != DK_OK && !exception_) {
     const std::string message = dk_last_error();  // A warning filter could call the library.

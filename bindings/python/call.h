@@ -9,43 +9,27 @@
 #include <string>
 #include <vector>
 
+#include "common/call.h"
 #include "framework.h"
 
 namespace dk::python {
 
-// The two entry points of an op, bound to its argument struct.
-struct EntryPoints {
-  const void* args;
-  dk_status (*plan)(const void* args, const dk_call* call, dk_plan* plan);
-  dk_status (*run)(const void* args, const dk_call* call);
-};
-
 // Arguments come as one tuple, which parses far faster than thirty keywords. Each reader takes the
-// next item, and raises with `name` if it does not fit. None gives nullptr.
-class Call {
+// next item.
+class Call final : public bindings::Call {
  public:
   // `backend` is nullptr for the process's request.
   Call(const char* op, Framework& framework, nb::handle arguments, const char* backend);
-  ~Call();
+  ~Call() override;
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
-  const dk_tensor* tensor(const char* name);
-  const double* number(const char* name);
-  int64_t integer(const char* name);
-  bool flag(const char* name);
-  int32_t choice(const char* name, std::initializer_list<const char*> values);  // Its index.
-  void skip(const char* name) { next(name); }  // An option that only shapes a new result.
-
-  // Reads error_flag and kernel, which end every op's arguments, and runs.
-  template <auto kPlan, auto kRun, class Args>
-  void finish(const Args& bound) {
-    finish({.args = &bound,
-            .plan = [](const void* args, const dk_call* call,
-                       dk_plan* plan) { return kPlan(static_cast<const Args*>(args), call, plan); },
-            .run = [](const void* args,
-                      const dk_call* call) { return kRun(static_cast<const Args*>(args), call); }});
-  }
+  const dk_tensor* tensor(const char* name) override;
+  const double* number(const char* name) override;
+  int64_t integer(const char* name) override;
+  bool flag(const char* name) override;
+  int32_t choice(const char* name, std::initializer_list<const char*> values) override;
+  void skip(const char* name) override { next(name); }
 
   // For kernels written in Python: the innermost call on this thread, its arguments by name, and
   // a way for the exception being handled to cross the C ABI.
@@ -58,7 +42,9 @@ class Call {
  private:
   static constexpr size_t kMostArguments = 64;
 
-  void finish(const EntryPoints& op);
+  using EntryPoints = bindings::EntryPoints;
+
+  void run(const EntryPoints& op) override;
   nb::handle next(const char* name);
   [[noreturn]] void refuse(dk_status status, const char* expected) const;
   int32_t* read_error_flag();

@@ -6,6 +6,7 @@
 
 #include "bindings.h"
 #include "call.h"
+#include "deltakern/mixer.h"
 #include "deltakern/runtime.h"
 
 namespace dk::python {
@@ -35,6 +36,33 @@ void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size
   const uintptr_t end = (address + bytes) / page * page;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
+}
+
+int64_t journal_width(int64_t key_heads, int64_t value_heads, int64_t key_dim, int64_t value_dim,
+                      bool decay_per_channel) {
+  int64_t width = 0;
+  check(dk_mixer_journal_width(key_heads, value_heads, key_dim, value_dim,
+                               decay_per_channel ? 1 : 0, &width));
+  return width;
+}
+
+void bind_ops(nb::module_& module) {
+  nb::class_<Framework>(module, "Framework")
+      .def(nb::init<nb::handle, nb::object, nb::object, nb::object, const char*>(),
+           nb::arg("exchange_api").none(), nb::arg("to_capsule"), nb::arg("current_stream"),
+           nb::arg("allocate"), nb::arg("thread_library"));
+  nb::dict ops;
+  module.attr("OPS") = ops;
+  for (const bindings::Op& op : bindings::ops()) {
+    ops[op.name] = nb::cpp_function(
+        [op](Framework& framework, const nb::tuple& arguments, nb::handle backend) {
+          Call call(op.name, framework, arguments,
+                    backend.is_none() ? nullptr : nb::cast<const char*>(backend));
+          op.read_and_run(call);
+        },
+        nb::arg(), nb::arg(), nb::arg().none());
+  }
+  module.def("journal_width", journal_width);
 }
 
 void bind_settings(nb::module_& module) {

@@ -6,26 +6,18 @@ from typing import Literal
 import torch
 from torch import Tensor, is_grad_enabled
 
+from deltakern._spellings import MIXER_SPELLINGS
 from deltakern.torch._causal_conv import causal_conv1d
 from deltakern.torch._delta_rule import delta_rule
 from deltakern.torch._gated_norm import gated_rms_norm
 from deltakern.torch._library import snapshot
 from deltakern.torch._native_op import Options, Tensors, new_dense
 from deltakern.torch._operation import Operation, any_requires_grad
-from deltakern.torch._state import POOL_SPELLINGS, MixerState
+from deltakern.torch._state import MixerState
 
 
 class _Mixer(Operation):
-    spellings: Mapping[str, str] = {
-        **POOL_SPELLINGS,
-        "g:": "a:",
-        "beta:": "b:",
-        "checkpoints:": "checkpoint_slots:",
-        "checkpoints.positions": "checkpoint_positions",
-        "checkpoints.slots": "checkpoint_slots",
-        "checkpoints.state": "checkpoint_state.recurrent",
-        "checkpoints.conv_state": "checkpoint_state.history",
-    }
+    spellings: Mapping[str, str] = MIXER_SPELLINGS
 
     def objection(self, inputs: Tensors, given: Tensors) -> str:
         return "mixer: a call with slots, a journal, checkpoints or a named kernel has no gradient"

@@ -1,6 +1,6 @@
 """One op of the extension: the names of its arguments, how to make its results, and how to run it.
 
-A call travels as four tuples, in the order that bindings/python/ops.cpp reads them:
+A call travels as four tuples, in the order that bindings/common/ops.cpp reads them:
 
     inputs    tensors or None
     options   everything else that the op reads
@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from deltakern import _native
 from deltakern._errors import REFUSALS, respell
+from deltakern._spellings import SPELLINGS
 from deltakern.torch import _framework
 
 Tensors = tuple[Tensor | None, ...]
@@ -29,26 +30,9 @@ Results = list[Tensor | None]
 # None where they are missing or have the wrong rank: the library says so before it needs a result.
 Maker = tuple[Callable[..., Tensor | None], str]
 
-# The C ABI's names, where ours differ.
-_SPELLINGS = {
-    "a_log": "A_log",
-    "grad_a_log": "grad_A_log",
-    "o": "out",
-    "y": "out",
-    "grad_o": "grad_out",
-    "grad_y": "grad_out",
-    "slots.read": "read_slots",
-    "slots.write": "write_slots",
-    "slots.fresh": "fresh",
-    "slots.first_valid": "first_valid_slot",
-    "DK_DECAY_LOG": "decay_form='log'",
-    "DK_DECAY_BOUNDED": "'bounded'",
-    "DK_GATE_ACTIVATED": "'activated'",
-}
-
 
 class NativeOp:
-    spellings: Mapping[str, str] = _SPELLINGS
+    spellings: Mapping[str, str] = SPELLINGS
 
     def __init__(
         self, name: str, inputs: str, options: str, results: Mapping[str, Maker | None]

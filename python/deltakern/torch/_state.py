@@ -9,16 +9,10 @@ import torch
 from torch import Tensor
 
 from deltakern import _native
+from deltakern._spellings import POOL_SPELLINGS
 from deltakern.torch._causal_conv import causal_conv1d
 from deltakern.torch._delta_rule import delta_rule
 from deltakern.torch._operation import Operation
-
-POOL_SPELLINGS = {
-    **Operation.spellings,
-    "state:": "state.recurrent:",
-    "conv_state": "state.history",
-    "journal:": "state.journal:",
-}
 
 _COMMIT = Operation(
     "mixer_commit",

@@ -1,18 +1,17 @@
 // Fills each op's argument struct. The reads follow the op's `Operation` in
 // python/deltakern/torch: inputs, options, results. A backward pass's inputs are those of its
-// forward and then the gradients of its results.
+// forward and then the gradients of its results. JAX finds the same arguments by their names.
 #include <algorithm>
 #include <cstdint>
 
-#include "bindings.h"
-#include "call.h"
+#include "common/call.h"
 #include "deltakern/affine_matmul.h"
 #include "deltakern/causal_conv.h"
 #include "deltakern/delta_rule.h"
 #include "deltakern/gated_norm.h"
 #include "deltakern/mixer.h"
 
-namespace dk::python {
+namespace dk::bindings {
 namespace {
 
 template <class Args>
@@ -302,14 +301,6 @@ void mixer_commit(Call& call) {
   call.finish<dk_mixer_commit_plan, dk_mixer_commit>(args);
 }
 
-int64_t journal_width(int64_t key_heads, int64_t value_heads, int64_t key_dim, int64_t value_dim,
-                      bool decay_per_channel) {
-  int64_t width = 0;
-  check(dk_mixer_journal_width(key_heads, value_heads, key_dim, value_dim,
-                               decay_per_channel ? 1 : 0, &width));
-  return width;
-}
-
 // ---- Quantised projection ----
 
 void affine_matmul(Call& call) {
@@ -331,33 +322,20 @@ void affine_matmul(Call& call) {
 
 }  // namespace
 
-void bind_ops(nb::module_& module) {
-  nb::class_<Framework>(module, "Framework")
-      .def(nb::init<nb::handle, nb::object, nb::object, nb::object, const char*>(),
-           nb::arg("exchange_api").none(), nb::arg("to_capsule"), nb::arg("current_stream"),
-           nb::arg("allocate"), nb::arg("thread_library"));
-  nb::dict ops;
-  module.attr("OPS") = ops;
-  const auto define = [&](const char* name, void (*read_and_run)(Call&)) {
-    ops[name] = nb::cpp_function(
-        [=](Framework& framework, const nb::tuple& arguments, nb::handle backend) {
-          Call call(name, framework, arguments,
-                    backend.is_none() ? nullptr : nb::cast<const char*>(backend));
-          read_and_run(call);
-        },
-        nb::arg(), nb::arg(), nb::arg().none());
+std::span<const Op> ops() {
+  static constexpr Op kOps[] = {
+      {"delta_rule", delta_rule},
+      {"delta_rule_backward", delta_rule_backward},
+      {"delta_rule_summary", delta_rule_summary},
+      {"causal_conv", causal_conv},
+      {"causal_conv_backward", causal_conv_backward},
+      {"gated_norm", gated_norm},
+      {"gated_norm_backward", gated_norm_backward},
+      {"mixer", mixer},
+      {"mixer_commit", mixer_commit},
+      {"affine_matmul", affine_matmul},
   };
-  define("delta_rule", delta_rule);
-  define("delta_rule_backward", delta_rule_backward);
-  define("delta_rule_summary", delta_rule_summary);
-  define("causal_conv", causal_conv);
-  define("causal_conv_backward", causal_conv_backward);
-  define("gated_norm", gated_norm);
-  define("gated_norm_backward", gated_norm_backward);
-  define("mixer", mixer);
-  define("mixer_commit", mixer_commit);
-  define("affine_matmul", affine_matmul);
-  module.def("journal_width", journal_width);
+  return kOps;
 }
 
-}  // namespace dk::python
+}  // namespace dk::bindings
