@@ -236,7 +236,7 @@ TEST_P(ForwardSequences, PiecesGiveWhatOneCallGives) {
 TEST_P(ForwardSequences, InvariantWholeOrSplit) {
   std::vector<Integers> splits = {{64, small() ? 8 : 136}};
   if (!small()) splits.push_back({128, 64, 1});
-  const bool chunked = on_cuda() && kernel().op == "delta_rule" &&
+  const bool chunked = on_cuda() && kernel().op != "causal_conv" &&
                        kernel().name.find("recurrent") == std::string::npos;
   if (!chunked) splits.push_back({5, 1, 1, 17});
   for (const Integers& lengths : splits) {

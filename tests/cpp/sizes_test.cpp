@@ -52,7 +52,8 @@ TEST_P(WideOffsets, EachTensorInTurnSpansNineGigabytes) {
 TEST_P(WideOffsets, Slot4096OfALargePool) {
   constexpr int64_t kSlot = 4096;
   for (const int64_t tokens : {1, 8}) {
-    for (const auto& call : calls({.tokens = tokens, .states = States::kInPlace}, /*few=*/true)) {
+    const Batch batch{.tokens = tokens, .states = States::kInPlace, .read_slots = {0}};
+    for (const auto& call : calls(batch, /*few=*/true)) {
       const Outcome expected = reference(*call);
       const std::unique_ptr<Call> far = call->clone();
       far->initial_state.strides[0] = int64_t{32} * 128 * 128;

@@ -8,6 +8,7 @@
 #include "support/causal_conv_case.h"
 #include "support/delta_rule_backward_case.h"
 #include "support/delta_rule_case.h"
+#include "support/linear_attention_case.h"
 
 namespace dk::test {
 namespace {
@@ -122,7 +123,8 @@ void KernelTest::SetUp() {
 
 void KernelTest::TearDown() {
   if (accepted_ == 0 && !IsSkipped() && !HasFailure()) {
-    GTEST_SKIP() << "the kernel takes none of these cases: " << refusal_;
+    GTEST_SKIP() << "the kernel takes none of these cases: "
+                 << (refusal_.empty() ? "its op has no slots" : refusal_);
   }
 }
 
@@ -203,6 +205,10 @@ KernelTest::Calls KernelTest::calls(const Batch& batch, bool few) {
   } else if (kernel().op.starts_with("causal_conv")) {
     for (const CausalConvCase& spec : typical_causal_convs(batch, few)) {
       all.push_back(make_causal_conv(kernel().op, spec));
+    }
+  } else if (kernel().op.starts_with("linear_attention")) {
+    for (const auto& spec : typical_linear_attentions(batch, kernel().device, few)) {
+      all.push_back(std::make_unique<LinearAttentionCall>(spec, kernel().op.ends_with("backward")));
     }
   } else {
     ADD_FAILURE() << "no typical cases for " << kernel().op;

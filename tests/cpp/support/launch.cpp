@@ -31,7 +31,8 @@ std::vector<KernelRow> kernel_rows(const std::string& op, const std::string& bac
     if (dk_get_kernel_info(i, &info) != DK_OK) throw std::runtime_error(dk_last_error());
     const std::string name = info.op;
     const bool wanted = op.empty() ? name == "delta_rule" || name == "delta_rule_backward" ||
-                                         name.starts_with("causal_conv")
+                                         name.starts_with("causal_conv") ||
+                                         name.starts_with("linear_attention")
                                    : op == name;
     if (!wanted || (!backend.empty() && backend != info.backend)) continue;
     KernelRow row{info.op, info.name, info.backend,
