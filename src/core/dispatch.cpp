@@ -85,7 +85,8 @@ void dispatch(const Op& op, const Call& call, const CallProfile& profile) {
     report_falls(op, choice);
     Row& row = *choice.row;
     try {
-      return profile.run(op, row, call);
+      // A call without the ABI's arguments is a part of another row, which counts the whole.
+      return call.args == nullptr ? row.run(call) : profile.run(op, row, call);
     } catch (const Error& error) {
       if (error.status() != DK_ERROR_LAUNCH) throw;
       const std::string failure = concat("failed to launch: ", error.what());

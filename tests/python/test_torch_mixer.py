@@ -30,7 +30,8 @@ def test_prefill_then_decode(device, per_channel, layout, launches):
     assert_close(state.recurrent, recurrent.mT if layout == "vk" else recurrent)
     assert_close(state.history, history)
     assert state.offset == 23
-    assert sum(launches("mixer").values()) >= 4  # A row that composes others counts them too.
+    assert sum(launches("mixer").values()) == 4
+    assert not any(map(launches, ("causal_conv", "delta_rule", "gated_norm")))
 
 
 @pytest.mark.parametrize("journal_length", [0, 3])

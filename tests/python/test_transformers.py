@@ -34,11 +34,6 @@ def left_padded(device):
     return {"input_ids": tokens * mask, "attention_mask": mask}
 
 
-def mixer_calls(launches):
-    # With a state, cuda_parts leaves a call's short sequences to cuda_step, which counts it too.
-    return sum(count for name, count in launches("mixer").items() if name != "cuda_parts")
-
-
 @each_family
 def test_each_family_agrees_with_its_own_code(device, family, launches):
     model, tokens, lengths = tiny_models.build(family, device), prompt(device, 2, 29), [2, 20, 1, 6]
@@ -47,7 +42,7 @@ def test_each_family_agrees_with_its_own_code(device, family, launches):
     assert patch(family) == (family,)
     errors = list(map(error, logits_by_part(model, tokens, lengths), expected))
     assert max(errors) < FLOAT32_LIMIT, errors
-    assert mixer_calls(launches) == (4 if family in FUSED else 0)
+    assert sum(launches("mixer").values()) == (4 if family in FUSED else 0)
     if family not in FUSED:
         assert sum(launches("causal_conv").values()) >= 4
         for op in ("delta_rule", "gated_norm"):
@@ -108,7 +103,7 @@ def test_qwen_in_float32(device, sizes, launches):
     errors = list(map(error, logits, expected))
     assert max(errors) < FLOAT32_LIMIT, errors
     assert generated.tolist() == expected_tokens.tolist()
-    assert mixer_calls(launches) == 8 + 1 + 5, launches("mixer")
+    assert sum(launches("mixer").values()) == 8 + 1 + 5, launches("mixer")
     assert "reference" not in launches("mixer")
 
 
@@ -129,7 +124,7 @@ def test_qwen_in_bfloat16_is_as_close_to_float32_as_its_own_code(device, launche
     errors = [(error(a, e), error(b, e)) for a, b, e in zip(ours, theirs, run(), strict=True)]
     # Both errors are mostly the rounding of the rest of the model, which differs by chance.
     assert all(patched < 1.5 * unpatched for patched, unpatched in errors), errors
-    assert mixer_calls(launches) == 7, launches("mixer")
+    assert sum(launches("mixer").values()) == 7, launches("mixer")
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
@@ -185,7 +180,7 @@ def test_patching_comes_before_or_after_the_model_and_can_be_repeated(launches):
     model(prompt("cpu", 1, 5))
     assert model_file().causal_conv1d_fn is original
     assert "__call__" not in vars(type(model.model))
-    assert mixer_calls(launches) == 1
+    assert sum(launches("mixer").values()) == 1
 
 
 def test_a_failed_patch_changes_nothing(monkeypatch):
@@ -213,4 +208,4 @@ def test_a_patched_layer_compiles_whole(launches):
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     result = torch.cat([compiled(part, cache) for part in hidden.split([8, 1], dim=1)], dim=1)
     assert error(result, expected) < FLOAT32_LIMIT
-    assert mixer_calls(launches) == 2
+    assert sum(launches("mixer").values()) == 2
