@@ -7,6 +7,7 @@
 #include "support/batches.h"
 #include "support/delta_rule_backward_case.h"
 #include "support/fixture.h"
+#include "support/gate_mixes.h"
 
 namespace dk::test {
 namespace {
@@ -120,21 +121,11 @@ TEST_P(DeltaRuleBackwardConformance, LengthsAroundChunkEdges) {
 }
 
 TEST_P(DeltaRuleBackwardConformance, AbsentGates) {
-  check_rule({});
-  check_rule({.g = Gate::kPerHead});
-  check_rule({.g = Gate::kPerChannel});
-  check_rule({.beta = Gate::kPerHead});
-  check_rule({.g = Gate::kPerChannel, .erase = Gate::kPerChannel});
-  check_rule({.g = Gate::kPerChannel, .write = Gate::kPerChannel});
+  for (const Rule& rule : kAbsentGates) check_rule(rule);
 }
 
 TEST_P(DeltaRuleBackwardConformance, MixedGateShapes) {
-  constexpr Gate kHead = Gate::kPerHead;
-  constexpr Gate kChannel = Gate::kPerChannel;
-  check_rule({.g = kHead, .erase = kHead, .write = kHead});
-  check_rule({.g = kHead, .erase = kChannel, .write = kChannel});
-  check_rule({.g = kChannel, .erase = kHead, .write = kChannel});
-  check_rule({.erase = kChannel, .write = kHead});
+  for (const Rule& rule : kMixedGateShapes) check_rule(rule);
 }
 
 TEST_P(DeltaRuleBackwardConformance, GatesOnValueChannels) {
