@@ -76,6 +76,10 @@ DK_API dk_status dk_layer_load(const dk_layer_source* source, dk_layer** layer);
 /* The two epsilons point into the layer. */
 DK_API dk_status dk_layer_get_config(const dk_layer* layer, dk_layer_config* config);
 
+/* Views of the layer's own memory, to be read only. They are dense, `conv_weight` is [C, W], and
+ * every pointer lasts as long as the layer. */
+DK_API dk_status dk_layer_get_weights(const dk_layer* layer, dk_layer_weights* weights);
+
 /* A state that fits: one sequence, in the dtype of `in_proj_qkv` or its scales. The batch, dtype
  * and layout may be changed. */
 DK_API dk_status dk_layer_get_state_config(const dk_layer* layer, dk_state_config* config);

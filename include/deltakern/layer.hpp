@@ -39,6 +39,13 @@ class GatedDeltaLayer {
     return result;
   }
 
+  // Views that last as long as the layer.
+  [[nodiscard]] dk_layer_weights weights() const {
+    auto result = make<dk_layer_weights>();
+    check(dk_layer_get_weights(get(), &result));
+    return result;
+  }
+
   // `dtype` is that of x. 0: the weights'.
   [[nodiscard]] State make_state(int64_t batch = 1, dk_dtype dtype = 0) const {
     auto config = make<dk_state_config>();

@@ -110,6 +110,21 @@ Matrix matrix_of(dk_device device, std::span<const Part> parts) {
 }
 
 }  // namespace
+
+void ProjectionView::show(const Matrix& matrix, int64_t first, int64_t rows) {
+  const auto part = [&](const Array& array, dk_tensor& view) -> const dk_tensor* {
+    if (!array) return nullptr;
+    view = slice(array.view(), 0, first, rows);
+    return &view;
+  };
+  projection = {sizeof(projection),
+                part(matrix.weight, weight),
+                part(matrix.scales, scales),
+                part(matrix.biases, biases),
+                matrix.bits,
+                matrix.group_size};
+}
+
 }  // namespace dk::objects
 
 namespace objects = dk::objects;
@@ -148,13 +163,19 @@ dk_layer::dk_layer(const dk_layer_config& given, const dk_layer_weights& weights
   dt_bias = own(device, prefix + "dt_bias", weights.dt_bias, {kFloating, "Hv", {heads}});
   norm_weight =
       own(device, prefix + "norm.weight", weights.norm_weight, {kFloating, "V", {given.value_dim}});
+  size_t shown = 0;
   for (std::span<const objects::Part> rest = in; !rest.empty();) {
     size_t count = 1;
     while (count < rest.size() && rest[count].stacks_on(rest[0])) ++count;
     in_proj.push_back(objects::matrix_of(device, rest.first(count)));
+    for (int64_t row = 0; const objects::Part& part : rest.first(count)) {
+      views.at(shown++).show(in_proj.back(), row, part.weight->shape[0]);
+      row += part.weight->shape[0];
+    }
     rest = rest.subspan(count);
   }
   out_proj = objects::matrix_of(device, out);
+  views.back().show(out_proj, 0, hidden_size);
   state_config.dtype = (in_proj[0].bits == 0 ? in_proj[0].weight : in_proj[0].scales).view().dtype;
   objects::synchronize(device, nullptr);  // The weights are constant from here on.
 }
@@ -176,6 +197,17 @@ dk_status dk_layer_get_config(const dk_layer* layer, dk_layer_config* config) {
     dk::write_struct({0, layer->hidden_size, sizes.key_heads, sizes.value_heads, sizes.key_dim,
                       sizes.value_dim, sizes.conv_width, &layer->qk_eps, &layer->eps, sizes.device},
                      config);
+  });
+}
+
+dk_status dk_layer_get_weights(const dk_layer* layer, dk_layer_weights* weights) {
+  return guard("layer_get_weights", [&] {
+    dk::check_struct("weights", weights);
+    const auto& views = required("layer", layer).views;
+    dk::write_struct({0, &views[0].projection, &views[1].projection, &views[2].projection,
+                      &views[3].projection, &views[4].projection, layer->conv_weight.get(),
+                      layer->a_log.get(), layer->dt_bias.get(), layer->norm_weight.get()},
+                     weights);
   });
 }
 

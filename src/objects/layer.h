@@ -1,6 +1,7 @@
 // What lies behind a dk_layer.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -19,6 +20,18 @@ struct Matrix {
   [[nodiscard]] int64_t rows() const { return weight.view().shape[0]; }
 };
 
+// One projection's rows of a Matrix, as a caller sees them. It points into itself.
+struct ProjectionView {
+  ProjectionView() = default;
+  ProjectionView(const ProjectionView&) = delete;
+  ProjectionView& operator=(const ProjectionView&) = delete;
+
+  void show(const Matrix& matrix, int64_t first, int64_t rows);
+
+  dk_tensor weight = {}, scales = {}, biases = {};
+  dk_projection projection = {};
+};
+
 }  // namespace dk::objects
 
 struct dk_layer {  // NOLINT(readability-identifier-naming)
@@ -33,5 +46,6 @@ struct dk_layer {  // NOLINT(readability-identifier-naming)
   double eps;
   std::vector<dk::objects::Matrix> in_proj;  // Their rows are qkv, z, a and b.
   dk::objects::Matrix out_proj;
+  std::array<dk::objects::ProjectionView, 5> views;  // In the order of dk_layer_weights.
   dk::objects::Array conv_weight, a_log, dt_bias, norm_weight;
 };

@@ -1,6 +1,7 @@
 // A layer's forward pass: the input projections, the mixer and the output projection.
 #include <algorithm>
 #include <array>
+#include <string>
 #include <type_traits>
 
 #include "abi/platforms.h"
@@ -114,28 +115,58 @@ class Pass {
 
   // Up to the mixer. If this throws, the state is as it was.
   void advance() const {
-    // Strict mode must not wait until after the mixer to refuse the last product.
-    rehearse<affine_matmul::validate>(affine_matmul::op, output_product(), product_call_,
-                                      [](const Call& /*call*/, const Choice& choice) {
-                                        report_falls(affine_matmul::op, choice);
-                                      });
     for_each_input_product([&](const dk_affine_matmul_args& args) {
       check_status(dk_affine_matmul(&args, &product_call_));
     });
+    settle_output_product();  // Only now: a launch above may have failed, and disabled its kernel.
     check_status(
         with_mixer([&](const dk_mixer_args& args) { return dk_mixer(&args, &mixer_call_); }));
   }
 
+  // It is too late to refuse. If the settled kernel has dropped out, the best that fits the
+  // workspace runs by name, which strict mode allows.
   void finish() const {
     const dk_affine_matmul_args args = output_product();
-    if (dk_affine_matmul(&args, &product_call_) == DK_OK) return;
-    fail(DK_ERROR_INTERNAL, "out_proj failed after the state had advanced: ", dk_last_error());
+    dk_status status = dk_affine_matmul(&args, &product_call_);
+    if (status == DK_OK) return;
+    std::string failure = dk_last_error();
+    const auto problem = affine_matmul::validate(args);
+    const Call call = {&problem, &args, &product_call_, make_context(product_call_, sizes_.device)};
+    const Rows rows(affine_matmul::op);
+    for (size_t attempt = 0; attempt < rows.size() && has_dropped_out(status); ++attempt) {
+      const Row* row = choose_after_failure(rows, call).row;
+      if (row == nullptr) break;
+      dk_call named = product_call_;
+      named.kernel = row->name();
+      status = dk_affine_matmul(&args, &named);
+      if (status == DK_OK) return;
+      failure = dk_last_error();
+    }
+    fail(DK_ERROR_INTERNAL, "out_proj failed after the state had advanced: ", failure);
   }
 
  private:
   static int64_t aligned_bytes(const dk_tensor& matrix) {
     return round_up<int64_t>(matrix.shape[0] * matrix.shape[1] * size_of(matrix.dtype),
                              DK_WORKSPACE_ALIGNMENT);
+  }
+
+  static bool has_dropped_out(dk_status status) {
+    return status == DK_ERROR_LAUNCH || status == DK_ERROR_FALLBACK || status == DK_ERROR_WORKSPACE;
+  }
+
+  // Refuses what the last product would.
+  void settle_output_product() const {
+    rehearse<affine_matmul::validate>(
+        affine_matmul::op, output_product(), product_call_,
+        [&](const Call& call, const Choice& choice) {
+          const size_t bytes = workspace_of(call, choice);
+          if (!workspace_fits(product_call_, bytes)) {
+            fail(DK_ERROR_WORKSPACE, "workspace: expected ", scratch_offset_ + bytes,
+                 " bytes, now that out_proj falls to ", choice.row->name());
+          }
+          report_falls(affine_matmul::op, choice);
+        });
   }
 
   void read(const dk_layer_args& args) {
@@ -148,6 +179,8 @@ class Pass {
     const auto any = {kAnySize, kAnySize, kAnySize, kAnySize};
     arguments.input(unused, "the layer", layer_.a_log.get(), {kFloating, "", {kAnySize}});
     arguments.input(unused, "state", state_.recurrent.get(), {kFloating, "", any});
+    arguments.input(unused, "state", state_.history.get(),
+                    {kFloating, "", {kAnySize, kAnySize, kAnySize}});
     View<3> x;
     arguments.input(x, "x", args.x, {kFloating, "B, T, H", {batch, kAnySize, layer_.hidden_size}});
     tokens_ = args.x->shape[1];

@@ -153,6 +153,21 @@ class Layer : public DeviceTest {
     }
   }
 
+  // An outside kernel that takes only the output projection, and fails to launch.
+  dk_kernel out_proj_kernel(const char* name) {
+    auto kernel = make<dk_kernel>();
+    kernel.op = "affine_matmul";
+    kernel.name = name;
+    kernel.backend = on_cuda() ? "cuda" : "cpu";
+    kernel.supports = [](void*, const void* args, const dk_call*) {
+      return static_cast<const dk_affine_matmul_args*>(args)->x->shape[1] == 64 ? nullptr : "no";
+    };
+    kernel.run = [](void*, const void*, const dk_call*, const char**) -> dk_status {
+      return DK_ERROR_LAUNCH;
+    };
+    return kernel;
+  }
+
   static std::string config_with(const std::string& more = {}) {
     return concat(R"({"model_type": "qwen3_5_text", )", kSizes, more, "}");
   }
@@ -230,6 +245,13 @@ TEST_P(Layer, ARefusedCallLeavesTheStateAlone) {
     expect_refusal(DK_ERROR_DEVICE, "x: expected the device of the layer",
                    [&] { layer.forward(state, *view(x, {}), *y.descriptor()); });
   }
+  dk_tensor in_history = *y.descriptor();
+  in_history.data = state.history().data;
+  in_history.byte_offset = 0;
+  in_history.shape[1] = 1;
+  in_history.strides[0] = kHidden;
+  expect_refusal(DK_ERROR_VALUE,
+                 "y: ", [&] { layer.forward(state, *view(x.slice(1, 0, 1)), in_history); });
   dk_state_config other = state.config();
   other.key_dim = 8;
   expect_refusal(DK_ERROR_SHAPE, "state: expected the Hk, Hv, K, V and W of the layer", [&] {
@@ -255,28 +277,59 @@ TEST_P(Layer, StrictModeRefusesTheLastProductBeforeTheStateAdvances) {
   State state = layer.make_state();
   const Tensor x = draw_x(DK_BFLOAT16, 1, 1);
   PlacedTensor& y = place(x);
-  auto kernel = make<dk_kernel>();
-  kernel.op = "affine_matmul";
-  kernel.name = "fails_on_out_proj";
-  kernel.backend = on_cuda() ? "cuda" : "cpu";
-  kernel.supports = [](void*, const void* args, const dk_call*) {
-    return static_cast<const dk_affine_matmul_args*>(args)->x->shape[1] == 64 ? nullptr : "no";
-  };
-  kernel.run = [](void*, const void*, const dk_call*, const char**) -> dk_status {
-    return DK_ERROR_LAUNCH;
-  };
-  const deltakern::Registration registration(kernel);
+  const deltakern::Registration registration(out_proj_kernel("never_launches"));
   const auto forward = [&] { layer.forward(state, *view(x), *y.descriptor()); };
   dk_set_strict(1);
-  // A launch that fails cannot be foreseen, and says that the state has moved.
-  expect_refusal(DK_ERROR_INTERNAL, "out_proj failed after the state had advanced", forward);
-  EXPECT_EQ(state.offset(), 1);
-  model.forward(x, random_);
-  expect_refusal(DK_ERROR_FALLBACK, "fails_on_out_proj", forward);
+  forward();  // A launch that fails cannot be foreseen, so this call is finished.
+  expect_close(y.download(), model.forward(x, random_), limit(DK_BFLOAT16));
+  expect_refusal(DK_ERROR_FALLBACK, "never_launches", forward);
   EXPECT_EQ(state.offset(), 1);
   dk_set_strict(0);
   forward();
   expect_close(y.download(), model.forward(x, random_), limit(DK_BFLOAT16));
+}
+
+TEST_P(Layer, ALastProductThatOutgrowsTheWorkspaceIsRefusedBeforeTheStateAdvances) {
+  Model model(DK_BFLOAT16, {{}}, random_);
+  const GatedDeltaLayer layer = build(model);
+  State state = layer.make_state();
+  const Tensor x = draw_x(DK_BFLOAT16, 1, 1);
+  PlacedTensor& y = place(x);
+  const auto forward = [&] { layer.forward(state, *view(x), *y.descriptor()); };
+  {
+    dk_kernel hungry = out_proj_kernel("hungry");
+    hungry.workspace_bytes = [](void*, const void*, const dk_call*) { return size_t{1} << 20U; };
+    // The plan counts on this one, which then fails in an input product.
+    dk_kernel first = out_proj_kernel("never_launches");
+    first.supports = [](void*, const void*, const dk_call*) -> const char* { return nullptr; };
+    const deltakern::Registration below(hungry);
+    const deltakern::Registration above(first);
+    expect_refusal(DK_ERROR_WORKSPACE, "out_proj falls to hungry", forward);
+  }
+  EXPECT_EQ(state.offset(), 0);
+  forward();
+  expect_close(y.download(), model.forward(x, random_), limit(DK_BFLOAT16));
+}
+
+TEST_P(Layer, SaysSoIfTheLastProductBreaksAfterTheStateAdvanced) {
+  Model model(DK_BFLOAT16, {{}}, random_);
+  const GatedDeltaLayer layer = build(model);
+  State state = layer.make_state();
+  const dk_tensor& x = *place(draw_x(DK_BFLOAT16, 1, 1)).descriptor();
+  dk_kernel broken = out_proj_kernel("broken");
+  broken.run = [](void*, const void*, const dk_call*, const char**) -> dk_status {
+    return DK_ERROR_VALUE;
+  };
+  const deltakern::Registration registration(broken);
+  expect_refusal(DK_ERROR_INTERNAL, "after the state had advanced",
+                 [&] { layer.forward(state, x, x); });
+  EXPECT_EQ(state.offset(), 1);
+}
+
+TEST_P(Layer, ItsWeightsBuildAnEqualLayer) {
+  Model model(DK_BFLOAT16, {{4, 64}, {4, 64}, {}, {}, {8, 32}}, random_);
+  const GatedDeltaLayer layer = build(model);
+  expect_computes(GatedDeltaLayer(layer.config(), layer.weights()), model, 1, {3});
 }
 
 TEST_P(Layer, LoadsACheckpointOfTransformers) {
