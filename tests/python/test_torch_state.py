@@ -46,6 +46,28 @@ def test_copy_restore_and_reset(device, journal_length):
     assert (state.offset, state.recurrent.data_ptr()) == (6, address)
 
 
+def test_config_makes_a_state_like_it(device):
+    options = {"state_layout": "vk", "state_dtype": torch.bfloat16, "journal_length": 3}
+    state = MixerState.zeros(5, *SIZES, 3, dtype=torch.half, device=device, **options)
+    assert list(state.config.values())[:7] == [5, *SIZES, 3, torch.half]
+    assert options.items() <= state.config.items()
+    MixerState.zeros(**state.config).restore(state)
+    with pytest.raises(ValueError, match="config: history: expected"):
+        _ = MixerState(state.recurrent, state.history[:, 1:]).config
+
+
+def test_an_offset_that_would_overflow_is_refused(device):
+    state = new_state(device, 2)
+    state.offset = 2**63 - 2
+    with pytest.raises(ValueError, match="mixer: offset: expected"):
+        mix(state, tokens(device, 2, 2), weights(device))
+    with pytest.raises(ValueError, match="execute: offset: expected"):
+        state.execute(*rule_inputs(device, sizes=SIZES).values())
+    assert not state.recurrent.any()
+    mix(state, tokens(device, 2, 1), weights(device))
+    assert state.state_dict()["offset"] == 2**63 - 1
+
+
 def test_safetensors_carry_a_state_to_another_layout(device):
     inputs, layer = tokens(device, 2, 6), weights(device)
     source = new_state(device, 2, journal_length=4, state_layout="vk")

@@ -13,7 +13,7 @@ from deltakern.torch._gated_norm import gated_rms_norm
 from deltakern.torch._library import snapshot
 from deltakern.torch._native_op import Options, Tensors, new_dense
 from deltakern.torch._operation import Operation, any_requires_grad
-from deltakern.torch._state import MixerState
+from deltakern.torch._state import MixerState, offset_after
 
 
 class _Mixer(Operation):
@@ -119,6 +119,8 @@ def gated_delta_mixer(
         layout = state.state_layout
         if journal is not None:
             _check_journal(state, a, head_order)
+        together = cu_seqlens is read_slots is write_slots is fresh is rejected is None
+        offset = offset_after("mixer", state.offset, qkv if together else None)
     if checkpoint_state is not None:
         _check_checkpoint_state(checkpoint_state, layout)
         if checkpoint_state is not state:
@@ -145,9 +147,8 @@ def gated_delta_mixer(
             y: Tensor | None = _through_parts(inputs, options, given)
     else:
         y = _OPERATION.call(inputs, options, new, given, kernel)[0]
-    if state is not None and state.offset is not None:
-        together = cu_seqlens is read_slots is write_slots is fresh is rejected is None
-        state.offset = state.offset + qkv.shape[1] if together else None
+    if state is not None:
+        state.offset = offset
     if checkpoint_slots is not None and (holder := checkpoint_state or state) is not None:
         holder.offset = None
     assert y is not None

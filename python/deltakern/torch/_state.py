@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import torch
 from torch import Tensor
@@ -24,6 +24,36 @@ _COMMIT = Operation(
 _COMMIT.spellings = POOL_SPELLINGS
 
 _ROW_ARGUMENTS = ("cu_seqlens", "read_slots", "write_slots", "fresh")
+_LARGEST_OFFSET = 2**63 - 1  # It is stored as an int64.
+
+
+class StateConfig(TypedDict):
+    batch: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    dtype: torch.dtype
+    state_dtype: torch.dtype
+    device: torch.device
+    journal_length: int
+    state_layout: Literal["kv", "vk"]
+    head_order: Literal["grouped", "tiled"]
+    decay_per_channel: bool
+
+
+def offset_after(op: str, offset: int | None, tokens: object) -> int | None:
+    """`tokens` is the call's [B, T, ...] tensor, or None if its rows may come to differ."""
+    if offset is None or not isinstance(tokens, Tensor) or tokens.ndim < 2:
+        return None  # The op refuses what is not such a tensor.
+    after = offset + tokens.shape[1]
+    if after > _LARGEST_OFFSET:
+        raise ValueError(
+            f"{op}: offset: expected a count that does not overflow, got {offset} and "
+            f"{tokens.shape[1]} more tokens"
+        )
+    return after
 
 
 @dataclass(eq=False)
@@ -112,6 +142,33 @@ class MixerState:
             decay_per_channel=decay_per_channel,
         )
 
+    @property
+    def config(self) -> StateConfig:
+        """The arguments of `zeros` that make a state like this one."""
+        batch, value_heads, key_dim, value_dim = self._stored()["recurrent"].shape
+        _, channels, columns = self.history.shape
+        keys = channels - value_heads * value_dim
+        if keys <= 0 or key_dim == 0 or keys % (2 * key_dim):
+            raise ValueError(
+                f"config: history: expected 2 Hk K + Hv V channels with K = {key_dim} and "
+                f"Hv V = {value_heads * value_dim}, got {channels}"
+            )
+        return StateConfig(
+            batch=batch,
+            key_heads=keys // (2 * key_dim),
+            value_heads=value_heads,
+            key_dim=key_dim,
+            value_dim=value_dim,
+            conv_width=columns + 1,
+            dtype=self.history.dtype,
+            state_dtype=self.recurrent.dtype,
+            device=self.recurrent.device,
+            journal_length=0 if self.journal is None else self.journal.shape[2],
+            state_layout=self.state_layout,
+            head_order=self.head_order,
+            decay_per_channel=self.decay_per_channel,
+        )
+
     def convolve(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any
     ) -> Tensor:
@@ -134,10 +191,10 @@ class MixerState:
         """Returns the o of `delta_rule`, and advances the recurrent state and the offset."""
         self._refuse_journal("execute")
         states: dict[str, Any] = dict.fromkeys(("initial_state", "final_state"), self.recurrent)
+        together = all(options.get(name) is None for name in _ROW_ARGUMENTS)
+        offset = offset_after("execute", self.offset, q if together else None)
         o, _ = delta_rule(q, k, v, g, beta, state_layout=self.state_layout, **states, **options)
-        if self.offset is not None:
-            together = all(options.get(name) is None for name in _ROW_ARGUMENTS)
-            self.offset = self.offset + q.shape[1] if together else None
+        self.offset = offset
         return o
 
     def commit(
