@@ -18,7 +18,7 @@ find_python_package(dlpack_folder tvm_ffi apache-tvm-ffi)
 find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_folder}/cmake" NO_DEFAULT_PATH)
 
 nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
-  call.cpp errors.cpp framework.cpp kernels.cpp module.cpp plain_tensors.cpp
+  call.cpp errors.cpp framework.cpp kernels.cpp layer.cpp module.cpp plain_tensors.cpp
   tensor.cpp threads.cpp ../common/ops.cpp)
 target_include_directories(_native PRIVATE ..)
 target_include_directories(_native SYSTEM PRIVATE "${dlpack_folder}/include")

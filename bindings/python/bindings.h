@@ -6,6 +6,7 @@
 namespace dk::python {
 
 void bind_kernels(nb::module_& module);
+void bind_layer(nb::module_& module);
 void bind_plain_tensors(nb::module_& module);
 
 }  // namespace dk::python

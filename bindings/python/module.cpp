@@ -95,6 +95,7 @@ NB_MODULE(_native, module) {
   dk::python::bind_settings(module);
   dk::python::bind_ops(module);
   dk::python::bind_kernels(module);
+  dk::python::bind_layer(module);
   dk::python::bind_plain_tensors(module);
   module.def("advise_huge_pages", dk::python::advise_huge_pages);
   module.attr("BAD_LENGTHS") = int{DK_FLAG_BAD_LENGTHS};

@@ -38,7 +38,7 @@ def oracle(qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight, cu_seqlens=No
     mixed, history = oracles.conv(
         qkv, conv_weight, conv_bias, activation="silu", cu_seqlens=cu_seqlens
     )
-    q, k, v = mixed.split([KEYS, KEYS, HEADS * VALUE_DIM], dim=2)
+    q, k, v = mixed.split([KEYS, KEYS, z.shape[2] * z.shape[3]], dim=2)
     o, recurrent = oracles.rule(
         q.unflatten(2, (KEY_HEADS, -1)),
         k.unflatten(2, (KEY_HEADS, -1)),

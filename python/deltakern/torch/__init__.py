@@ -1,14 +1,18 @@
 """deltakern's operations on PyTorch tensors."""
 
+from deltakern.torch._affine_linear import AffineLinear
 from deltakern.torch._affine_matmul import affine_matmul
 from deltakern.torch._causal_conv import causal_conv1d
 from deltakern.torch._delta_rule import delta_rule
 from deltakern.torch._gated_norm import gated_rms_norm
+from deltakern.torch._layer import GatedDeltaLayer
 from deltakern.torch._mixer import gated_delta_mixer
 from deltakern.torch._state import MixerState
 from deltakern.torch._summary import delta_rule_summary
 
 __all__ = [
+    "AffineLinear",
+    "GatedDeltaLayer",
     "MixerState",
     "affine_matmul",
     "causal_conv1d",
