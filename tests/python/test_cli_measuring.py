@@ -69,9 +69,8 @@ def test_check_passes_and_reaches_every_kernel(capsys):
     assert status == 0, out
     assert "declined" not in out
     untested = {line.split()[0] for line in out.splitlines() if "untested" in line}
-    assert not any(
-        op.startswith(("delta_rule", "causal_conv", "gated_norm", "mixer")) for op in untested
-    )
+    posed = ("delta_rule", "causal_conv", "gated_norm", "mixer", "affine_matmul")
+    assert not any(op.startswith(posed) for op in untested)
     for kernel in ours.choose_kernels(None, devices.usable()):
         assert f" {kernel.name} " in out
 

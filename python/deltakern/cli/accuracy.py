@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from deltakern.cli import ours
-from deltakern.cli.cases import Case, ConvCase, SummaryCase
+from deltakern.cli.cases import Case, ConvCase, LayerCase, SummaryCase
 from deltakern.cli.inputs import Tensors
 from deltakern.cli.slices import choose_slice
 
@@ -16,6 +16,8 @@ _GRADIENT_LIMITS = {"float32": 1e-4, "bfloat16": 1e-2, "float16": 4e-3}
 
 def limit_of(case: Case) -> float:
     """The largest error that passes."""
+    if isinstance(case, LayerCase):  # Three ops follow each other.
+        return 3 * _LIMITS[case.dtype]
     return (_GRADIENT_LIMITS if case.trains else _LIMITS)[case.dtype]
 
 

@@ -228,4 +228,99 @@ class NormCase(_Passes):
         return self._described(shape, self.dtype)
 
 
-Case = DeltaRuleCase | ConvCase | NormCase
+@dataclass(frozen=True)
+class ProjectionCase(_Passes):
+    """One product with an N x K matrix. It never trains."""
+
+    op: ClassVar[str] = "affine_matmul"
+    group_size: ClassVar[int] = 64
+
+    tokens: int
+    rows: int
+    depth: int
+    dtype: str  # Of x, and of the weights or their scales.
+    bits: int = 4  # 0: dense
+    constant_weights: bool = False
+
+    @property
+    def weight_bytes(self) -> int:
+        """With scales and biases."""
+        element, weights = ELEMENT_BYTES[self.dtype], self.rows * self.depth
+        if not self.bits:
+            return weights * element
+        return weights * self.bits // 8 + 2 * weights // self.group_size * element
+
+    @property
+    def moved_bytes(self) -> int:
+        """Every input read once and every output written once."""
+        token = (self.rows + self.depth) * ELEMENT_BYTES[self.dtype]
+        return self.weight_bytes + self.tokens * token
+
+    @property
+    def flops(self) -> int:
+        """The product alone."""
+        return 2 * self.tokens * self.rows * self.depth
+
+    def __str__(self) -> str:
+        """A short description."""
+        return self._described(
+            f"{self.tokens} by {self.rows}x{self.depth}",
+            f"{self.bits} bits" if self.bits else "dense",
+            self.dtype,
+            constant=self.constant_weights,
+        )
+
+
+@dataclass(frozen=True)
+class LayerCase(_Passes):
+    """A GatedDeltaLayer around an unpacked GDN mixer without a journal. It never trains."""
+
+    op: ClassVar[str] = "layer"
+
+    mixer: MixerCase
+    hidden_size: int
+    bits: int = 4  # 0: dense
+
+    @property
+    def dtype(self) -> str:
+        """Of x, and of the weights or their scales."""
+        return self.mixer.dtype
+
+    @property
+    def projections(self) -> dict[str, ProjectionCase]:
+        """By their modules' names."""
+        mixer, hidden = self.mixer, self.hidden_size
+        values = mixer.value_heads * mixer.value_size
+        shapes = {
+            "in_proj_qkv": (mixer.channels, hidden),
+            "in_proj_z": (values, hidden),
+            "in_proj_a": (mixer.value_heads, hidden),
+            "in_proj_b": (mixer.value_heads, hidden),
+            "out_proj": (hidden, values),
+        }
+        return {
+            name: ProjectionCase(mixer.tokens, *shape, self.dtype, self.bits)
+            for name, shape in shapes.items()
+        }
+
+    @property
+    def moved_bytes(self) -> int:
+        """Weights, states, x and y. The mixer's own inputs and output need not leave the cache."""
+        weights = sum(part.weight_bytes for part in self.projections.values())
+        between = sum(part.rows for part in self.projections.values()) - self.hidden_size
+        between += self.projections["out_proj"].depth
+        token = (2 * self.hidden_size - between) * ELEMENT_BYTES[self.dtype]
+        return weights + self.mixer.moved_bytes + self.mixer.tokens * token
+
+    @property
+    def flops(self) -> int:
+        """The products and the recurrence."""
+        return self.mixer.flops + sum(part.flops for part in self.projections.values())
+
+    def __str__(self) -> str:
+        """A short description."""
+        weights = f"{self.bits} bits" if self.bits else "dense"
+        return f"layer of width {self.hidden_size}, {weights}, around the {self.mixer}"
+
+
+Case = DeltaRuleCase | ConvCase | NormCase | ProjectionCase | LayerCase

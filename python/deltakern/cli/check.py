@@ -17,6 +17,7 @@ from deltakern.cli.cases import (
     DeltaRuleCase,
     MixerCase,
     NormCase,
+    ProjectionCase,
     Rule,
     SummaryCase,
 )
@@ -46,8 +47,8 @@ def all_cases() -> Iterator[tuple[Case, str]]:
     """Cases and their decays: each forward, and then with its backward pass."""
     for case, decay in _forward_cases():
         yield case, decay
-        is_step = not isinstance(case, NormCase) and case.is_step
-        if not is_step and not isinstance(case, SummaryCase | MixerCase):
+        is_step = isinstance(case, DeltaRuleCase | ConvCase) and case.is_step
+        if not is_step and not isinstance(case, SummaryCase | MixerCase | ProjectionCase):
             yield replace(case, trains=True), decay
 
 
@@ -78,6 +79,8 @@ def _forward_cases() -> Iterator[tuple[Case, str]]:
         yield MixerCase(rule, (1, 1), *shape), "mild"
         for kind in (MixerCase, CommitCase):
             yield kind(rule, (4, 4), *shape, journal=4), "mild"
+    for dtype, bits, tokens in itertools.product(ELEMENT_BYTES, (0, 2, 3, 4, 5, 6, 8), (1, 5, 70)):
+        yield ProjectionCase(tokens, 136, 384, dtype, bits), ""
 
 
 def run(options: argparse.Namespace) -> int:

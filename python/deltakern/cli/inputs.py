@@ -5,7 +5,16 @@ import math
 
 import torch
 
-from deltakern.cli.cases import DECAYS, Case, ConvCase, DeltaRuleCase, MixerCase, NormCase
+from deltakern.cli.cases import (
+    DECAYS,
+    Case,
+    ConvCase,
+    DeltaRuleCase,
+    LayerCase,
+    MixerCase,
+    NormCase,
+    ProjectionCase,
+)
 
 Tensors = dict[str, torch.Tensor]
 
@@ -19,6 +28,10 @@ def make_inputs(case: Case, device: str, decay: str = "mild") -> Tensors:
         inputs = _conv_inputs(case, generator)
     elif isinstance(case, NormCase):
         inputs = _norm_inputs(case, generator)
+    elif isinstance(case, ProjectionCase):
+        inputs = _projection_inputs(case, generator)
+    elif isinstance(case, LayerCase):
+        inputs = _layer_inputs(case, generator)
     elif isinstance(case, MixerCase):
         inputs = _mixer_inputs(case, generator, DECAYS[decay])
     else:
@@ -89,6 +102,35 @@ def _mixer_inputs(case: MixerCase, generator: torch.Generator, strength: float) 
     A_log = math.log(max(strength, 1e-30))
     inputs["A_log"] = torch.full((case.value_heads,), A_log, device=generator.device)
     return inputs | _sequences(case, generator)
+
+
+def _projection_inputs(case: ProjectionCase, generator: torch.Generator) -> Tensors:
+    """Outputs are about as large as inputs."""
+    dtype, size = getattr(torch, case.dtype), case.depth**-0.5
+    x = _normal(generator, dtype, case.tokens, case.depth)
+    if not case.bits:
+        return {"x": x, "weight": _normal(generator, dtype, case.rows, case.depth).mul_(size)}
+    words = x.new_empty(case.rows, case.depth * case.bits // 32, dtype=torch.int32)
+    words.random_(-(2**31), 2**31, generator=generator)
+    scales, biases = x.new_empty(2, case.rows, case.depth // case.group_size)
+    scales.uniform_(2 * size, 4 * size, generator=generator).div_(2**case.bits - 1)
+    biases.uniform_(-2 * size, -size, generator=generator)
+    return {"x": x, "weight": words, "scales": scales, "biases": biases}
+
+
+def _layer_inputs(case: LayerCase, generator: torch.Generator) -> Tensors:
+    """The weights have their names in the layer."""
+    mixer = _mixer_inputs(case.mixer, generator, DECAYS["mild"])
+    inputs = {
+        name: mixer[name] for name in ("A_log", "dt_bias", "initial_state", "initial_history")
+    }
+    inputs["conv1d.weight"] = mixer["conv_weight"].unsqueeze(1)
+    inputs["norm.weight"] = mixer["norm_weight"]
+    inputs["x"] = _normal(generator, mixer["qkv"].dtype, *mixer["qkv"].shape[:2], case.hidden_size)
+    for module, part in case.projections.items():
+        weights = _projection_inputs(part, generator)
+        inputs |= {f"{module}.{name}": x for name, x in weights.items() if name != "x"}
+    return inputs
 
 
 def _sequences(case: DeltaRuleCase, generator: torch.Generator) -> Tensors:

@@ -8,8 +8,17 @@ from typing import Any
 import torch
 
 import deltakern
-from deltakern.cli import mixer
-from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, MixerCase, NormCase, SummaryCase
+from deltakern.cli import layer, mixer
+from deltakern.cli.cases import (
+    Case,
+    ConvCase,
+    DeltaRuleCase,
+    LayerCase,
+    MixerCase,
+    NormCase,
+    ProjectionCase,
+    SummaryCase,
+)
 from deltakern.cli.contender import Call, DeclinedError, output_alone
 from deltakern.cli.errors import UsageError
 from deltakern.cli.inputs import Tensors
@@ -49,6 +58,8 @@ def bind(case: Case, inputs: Tensors, kernel: str | None = None, reuse: bool = F
     In a case that trains, `kernel` runs the backward pass, and the forward too if it has one.
     """
     call = bind_passes(partial(_bind_forward, kernel=kernel), case, inputs)
+    if isinstance(case, LayerCase):  # It runs several kernels.
+        return call
     if case.trains:
         step = Step(partial(_bind_forward, kernel=kernel), case, inputs)
         forward = _plan(step.forward)
@@ -59,7 +70,10 @@ def bind(case: Case, inputs: Tensors, kernel: str | None = None, reuse: bool = F
         return replace(call, kernel=names, workspace_bytes=backward.workspace_bytes)
     plan = _plan(call.run)
     if reuse:
-        outputs = {"out": torch.empty_like(next(inputs[name] for name in "vxz" if name in inputs))}
+        like = next(inputs[name] for name in "vxz" if name in inputs)
+        outputs = {
+            "out": call.run() if isinstance(case, ProjectionCase) else torch.empty_like(like)
+        }
         if isinstance(case, DeltaRuleCase) and not case.resumes:
             outputs["final_state"] = call.run()[1]
         call = replace(call, run=partial(call.run, **outputs))
@@ -91,6 +105,10 @@ def _plan(run: Callable[[], object]) -> deltakern.Plan:
 def _bind_forward(case: Case, inputs: Tensors, kernel: str | None) -> Call:
     if isinstance(case, MixerCase):
         return mixer.bind_whole(case, inputs, kernel)
+    if isinstance(case, ProjectionCase):
+        return layer.bind_projection(case, inputs, kernel)
+    if isinstance(case, LayerCase):
+        return layer.bind_layer(case, inputs)
     arguments: dict[str, Any] = {**inputs, "kernel": kernel}
     if case.trains:
         arguments["backward_kernel"] = kernel

@@ -12,7 +12,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, MixerCase, NormCase
+from deltakern.cli.cases import (
+    Case,
+    ConvCase,
+    DeltaRuleCase,
+    LayerCase,
+    MixerCase,
+    NormCase,
+    ProjectionCase,
+)
 from deltakern.cli.inputs import GRADIENT, Tensors
 
 
@@ -136,10 +144,36 @@ class _NormSlice:
         return [{name: x if x.ndim == 1 else x[:, self._tokens] for name, x in tensors.items()}]
 
 
-def choose_slice(case: Case, budget: float) -> _RuleSlice | _ConvSlice | _NormSlice:
+class _Whole:
+    """A layer's projections join all of its channels."""
+
+    def isolate(self, inputs: Tensors) -> Tensors:
+        """It has no gradients."""
+        return inputs
+
+    def pick(self, tensors: Tensors) -> list[Tensors]:
+        return [tensors]
+
+
+class _ProjectionSlice(_Whole):
+    def __init__(self, case: ProjectionCase, budget: float) -> None:
+        # An output costs about as much as one of the rule's for every 256 columns.
+        excess = math.sqrt(case.tokens * case.rows * max(case.depth / 256, 1) / budget)
+        self._tokens, self._rows = _every(case.tokens, excess), _every(case.rows, excess)
+
+    def pick(self, tensors: Tensors) -> list[Tensors]:
+        indices = {"x": (self._tokens,), "output": (self._tokens, self._rows)}
+        return [{name: x[indices.get(name, (self._rows,))] for name, x in tensors.items()}]
+
+
+def choose_slice(case: Case, budget: float) -> _RuleSlice | _ConvSlice | _NormSlice | _Whole:
     """A slice with about `budget` outputs."""
     if isinstance(case, ConvCase):
         return _ConvSlice(case, budget)
+    if isinstance(case, ProjectionCase):
+        return _ProjectionSlice(case, budget)
+    if isinstance(case, LayerCase):
+        return _Whole()
     if isinstance(case, MixerCase):
         return _MixerSlice(case, budget)
     return _NormSlice(case, budget) if isinstance(case, NormCase) else _RuleSlice(case, budget)

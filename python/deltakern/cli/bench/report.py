@@ -123,6 +123,8 @@ def _notes(row: RowResult, entry: Entry, baseline: Entry | None) -> Iterable[str
         yield "failed"
     if entry.wrong:
         yield "WRONG" if entry.wrong == ["none"] else f"WRONG under {', '.join(entry.wrong)} decay"
+    if row.memory_floor and entry.time:
+        yield f"{row.memory_floor / entry.time:.0%} of the bandwidth"
     if baseline and baseline.time and entry.time:
         yield f"{_times(entry.time / baseline.time)} the time of {row.baseline}"
         if entry.workspace_bytes is not None:

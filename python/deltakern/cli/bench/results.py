@@ -103,6 +103,7 @@ class RowResult:
     baseline: str | None = None
     entries: list[Entry] = field(default_factory=list)
     not_run_here: list[Figure] = field(default_factory=list)
+    memory_floor: float | None = None  # In rows that show their share of the bandwidth.
 
 
 @dataclass

@@ -4,8 +4,19 @@ import fnmatch
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, MixerCase, NormCase, Rule
+from deltakern.cli.cases import (
+    Case,
+    ConvCase,
+    DeltaRuleCase,
+    LayerCase,
+    MixerCase,
+    NormCase,
+    ProjectionCase,
+    Rule,
+)
 from deltakern.cli.errors import UsageError
+
+_UNCACHED_BYTES = 600 << 20
 
 
 @dataclass(frozen=True)
@@ -18,6 +29,7 @@ class Row:
     suite: str = "main"
     baseline: str | None = None  # The row that this one's time and workspace are divided by.
     copies: int | None = None  # Input sets to rotate over. None: what the device's method asks.
+    shows_bandwidth: bool = False  # The report gives the share of the memory's that is reached.
 
 
 def _prefill(
@@ -53,6 +65,24 @@ def _mixer(
         for kind, tokens, journal in (("step", 1, 0), ("journal", 1, 8), ("drafts", 4, 4)):
             case = MixerCase("gdn", (tokens,) * batch, 16, 32, dtype, journal=journal)
             yield Row(f"mixer-{kind}-{batch}", case, copies=copies)
+
+
+def _streaming(name: str, case: Case) -> Row:
+    """Decode reads each weight once, so it rotates over more of them than any cache holds."""
+    return Row(name, case, copies=-(-_UNCACHED_BYTES // case.moved_bytes), shows_bandwidth=True)
+
+
+def _projections(length: int, dtype: str, on_gpu: bool) -> Iterator[Row]:
+    """Qwen3.5's sizes at widths 2560 and 4096. Only a GPU has a use for constant weights."""
+    for constant in (False, True) if on_gpu else (False,):
+        for rows, depth in ((4096, 2560), (2560, 4096), (4096, 4096), (8192, 2560), (8192, 4096)):
+            case = ProjectionCase(1, rows, depth, dtype, constant_weights=constant)
+            yield _streaming(f"gemv{'_constant' * constant}-{rows}x{depth}", case)
+    for bits, weights in ((4, "4bit"), (0, "dense")):
+        yield Row(f"gemm-{length}-{weights}", ProjectionCase(length, 8192, 4096, dtype, bits))
+    step = MixerCase("gdn", (1,), 16, 32, dtype)
+    yield _streaming("layer-step-4bit", LayerCase(step, 2560))
+    yield _streaming("layer-step-dense", LayerCase(step, 2560, bits=0))
 
 
 def _training(*rows: Row) -> Iterator[Row]:
@@ -101,6 +131,7 @@ def _cuda_rows() -> Iterator[Row]:
     yield _update(dtype)
     yield from _around_the_rule(8192, dtype)
     yield from _mixer(8192, (1, 64), dtype)
+    yield from _projections(2048, dtype, on_gpu=True)
     yield from _training(
         _prefill("gdn", 1, 8192, (16, 32), dtype, False),
         _prefill("gdn", 8, 4096, (16, 32), dtype, False),
@@ -126,6 +157,7 @@ def _cpu_rows() -> Iterator[Row]:
     yield _update(dtype, layers)
     yield from _around_the_rule(2048, dtype)
     yield from _mixer(2048, (1,), dtype, layers)
+    yield from _projections(256, dtype, on_gpu=False)
     yield from _training(
         _prefill("gdn", 1, 512, (16, 32), dtype, False),
         _prefill("kda", 1, 512, (32, 32), dtype, False),

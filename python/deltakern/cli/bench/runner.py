@@ -48,6 +48,8 @@ def run_row(row: Row, contenders: Sequence[Contender], method: Method) -> RowRes
     floor = method.machine.floor(case.moved_bytes, case.flops)
     entries = [Entry(contender.name, contender.ours) for contender in contenders]
     result = RowResult(row.name, str(case), floor, limit_of(case), row.baseline, entries)
+    if row.shows_bandwidth:
+        result.memory_floor = method.machine.floor(case.moved_bytes, 0)
     for decay in method.decays if isinstance(case, DeltaRuleCase) else ["none"]:
         racing = [
             (contender, entry)

@@ -77,7 +77,7 @@ def _lineup(
     for name in names:
         if name == "auto":
             lineup.append(Contender("deltakern", True, ours.bind))
-            if device == "cpu" and row.suite == "main" and not row.case.trains:
+            if device == "cpu" and row.suite == "main" and not row.case.trains and op != "layer":
                 # Fresh pages are dear on a CPU. ONNX Runtime is spared them; torch code is not.
                 lineup.append(Contender("deltakern out=", True, partial(ours.bind, reuse=True)))
             if op == "mixer":
