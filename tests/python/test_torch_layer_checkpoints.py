@@ -64,7 +64,7 @@ def test_state_dicts_are_those_of_transformers(tmp_path):
 
 
 def check_quantized(device, directory, formats, quantize):
-    """`quantize(weight, bits, group_size)` gives the three tensors and the matrix they stand for."""
+    """`quantize(weight, bits, group_size)` gives the three tensors and their matrix."""
     theirs = saved(directory)
     tensors = load_file(directory / "model.safetensors")
     tensors[PREFIX + "conv1d.weight"] = tensors[PREFIX + "conv1d.weight"].mT.contiguous()

@@ -71,9 +71,8 @@ def bind(case: Case, inputs: Tensors, kernel: str | None = None, reuse: bool = F
     plan = _plan(call.run)
     if reuse:
         like = next(inputs[name] for name in "vxz" if name in inputs)
-        outputs = {
-            "out": call.run() if isinstance(case, ProjectionCase) else torch.empty_like(like)
-        }
+        out = call.run() if isinstance(case, ProjectionCase) else torch.empty_like(like)
+        outputs = {"out": out}
         if isinstance(case, DeltaRuleCase) and not case.resumes:
             outputs["final_state"] = call.run()[1]
         call = replace(call, run=partial(call.run, **outputs))

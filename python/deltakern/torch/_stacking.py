@@ -23,7 +23,7 @@ def own_tensors(modules: Iterable[Any]) -> list[Tensor] | None:
     """Their weights, or None if a call of any of the modules could do more than multiply."""
     if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
         return None
-    tensors: list[Tensor] = []
+    tensors: list[Any] = []
     for module in modules:
         if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
             return None
@@ -52,7 +52,7 @@ def _runs(modules: Sequence[nn.Module]) -> list[list[nn.Module]]:
             return id(module)
         return _format(module), [(x.dtype, x.device, x.shape[1]) for x in tensors]
 
-    runs = []
+    runs: list[list[nn.Module]] = []
     for _, group in itertools.groupby(modules, kind):
         run = list(group)
         end = len(run)

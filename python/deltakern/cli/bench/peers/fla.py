@@ -37,6 +37,7 @@ def bind(case: Case, inputs: Tensors) -> Call:
         return Call(partial(rms_norm_gated, *tensors, eps=case.eps), output_alone)
     if isinstance(case, MixerCase):
         return _bind_mixer(case, inputs)
+    assert isinstance(case, DeltaRuleCase)
     if not case.is_step and not case.trains and inputs["q"].is_cuda:  # No training row is short.
         _autotune(dataclasses.replace(case, lengths=(8192,)))
     return _bind_rule(case, inputs)

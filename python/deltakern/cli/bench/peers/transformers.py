@@ -10,7 +10,7 @@ from typing import Any
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from deltakern.cli.bench.peers.layouts import repeat_key_heads
-from deltakern.cli.cases import Case, ConvCase, NormCase
+from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, NormCase
 from deltakern.cli.contender import Call, DeclinedError, output_alone
 from deltakern.cli.inputs import Tensors
 
@@ -33,7 +33,7 @@ def bind(case: Case, inputs: Tensors) -> Call:
         )
         forward = _torch_code("Qwen3_5RMSNormGated.forward")
         return Call(partial(forward, norm, inputs["x"], inputs["z"]), output_alone)
-    if case.rule != "gdn":
+    if not isinstance(case, DeltaRuleCase) or case.rule != "gdn":
         raise DeclinedError("its adapter covers GDN only")
     inputs = repeat_key_heads(case, inputs)
     return Call(
