@@ -11,6 +11,8 @@ struct Op;
 
 namespace dk::block_centroids {
 
+extern const Kernel<Problem> kCudaRows;
+extern const Kernel<Problem> kCudaGeneral;
 extern const Kernel<Problem> kCpuGeneral;
 extern const Kernel<Problem> kReference;
 
@@ -19,6 +21,8 @@ extern Op op;
 
 namespace backward {
 
+extern const Kernel<Problem> kCudaRows;
+extern const Kernel<Problem> kCudaGeneral;
 extern const Kernel<Problem> kCpuGeneral;
 extern const Kernel<Problem> kReference;
 

@@ -111,10 +111,15 @@ struct Peak {
     return {zeros > 0 ? 0 : -__builtin_huge_valf(), static_cast<Real>(zeros)};
   }
 
+  // `higher` is at least `most`.
+  DK_INLINE void raise(Real higher) {
+    ties = higher == most ? ties : 0;
+    most = higher;
+  }
+
   DK_INLINE void add(Real key) {
-    const Real next = maximum(most, key);
-    ties = (next == most ? ties : 0) + (next == key ? 1 : 0);
-    most = next;
+    raise(maximum(most, key));
+    ties += key == most ? 1 : 0;
   }
 };
 

@@ -8,6 +8,11 @@ namespace {
 // Best first. Each device's rows end with one that takes every call.
 // clang-format off
 constexpr Row* kTable[] = {
+#ifdef DK_WITH_CUDA
+    &row<kCudaDecode>,
+    &row<kCudaTiles>,
+    &row<kCudaGeneral>,
+#endif
     &row<kCpuGeneral>,
     &row<kReference>,
 };

@@ -10,6 +10,9 @@ struct Op;
 
 namespace dk::block_topk {
 
+extern const Kernel<Problem> kCudaDecode;
+extern const Kernel<Problem> kCudaTiles;
+extern const Kernel<Problem> kCudaGeneral;
 extern const Kernel<Problem> kCpuGeneral;
 extern const Kernel<Problem> kReference;
 

@@ -8,6 +8,10 @@ namespace {
 // Best first. Each device's rows end with one that takes every call.
 // clang-format off
 constexpr Row* kTable[] = {
+#ifdef DK_WITH_CUDA
+    &row<kCudaRows>,
+    &row<kCudaGeneral>,
+#endif
     &row<kCpuGeneral>,
     &row<kReference>,
 };
@@ -22,6 +26,10 @@ namespace {
 
 // clang-format off
 constexpr Row* kTable[] = {
+#ifdef DK_WITH_CUDA
+    &row<kCudaRows>,
+    &row<kCudaGeneral>,
+#endif
     &row<kCpuGeneral>,
     &row<kReference>,
 };
