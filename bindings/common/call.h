@@ -54,6 +54,11 @@ class Call {
   }
 };
 
+template <class Args>
+Args make() {
+  return {.struct_size = sizeof(Args)};
+}
+
 struct Op {
   const char* name;
   void (*read_and_run)(Call& call);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "common/attention_ops.h"
 #include "common/call.h"
 #include "deltakern/affine_matmul.h"
 #include "deltakern/causal_conv.h"
@@ -13,11 +14,6 @@
 
 namespace dk::bindings {
 namespace {
-
-template <class Args>
-Args make() {
-  return {.struct_size = sizeof(Args)};
-}
 
 // Nullptr if the call has no use for `slots`, whose tensors have been read.
 const dk_slots* finish_slots(Call& call, dk_slots& slots) {
@@ -334,6 +330,13 @@ std::span<const Op> ops() {
       {"mixer", mixer},
       {"mixer_commit", mixer_commit},
       {"affine_matmul", affine_matmul},
+      {"linear_attention", linear_attention},
+      {"linear_attention_backward", linear_attention_backward},
+      {"block_centroids", block_centroids},
+      {"block_centroids_backward", block_centroids_backward},
+      {"block_topk", block_topk},
+      {"superposition", superposition},
+      {"superposition_backward", superposition_backward},
   };
   return kOps;
 }

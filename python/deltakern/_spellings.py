@@ -33,3 +33,7 @@ MIXER_SPELLINGS = {
     "checkpoints.state": "checkpoint_state.recurrent",
     "checkpoints.conv_state": "checkpoint_state.history",
 }
+
+CENTROIDS_SPELLINGS = {**SPELLINGS, "centroids:": "out:"}
+TOPK_SPELLINGS = {**SPELLINGS, "indices:": "out:", "DK_TOPK_FILL_FUTURE": "fill_future"}
+SUPERPOSITION_SPELLINGS = {**SPELLINGS, "output": "out"}

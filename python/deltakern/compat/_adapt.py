@@ -16,6 +16,14 @@ def require(function: str, name: str, value: object, axes: str | None = None) ->
         raise ValueError(f"{function}: {name}: expected shape [{axes}], got {list(value.shape)}")
 
 
+def require_shape(function: str, name: str, value: Tensor, axes: str, *sizes: int) -> None:
+    """For a tensor that the op will see transposed, and would describe in its own axes."""
+    if value.shape != sizes:
+        raise ValueError(
+            f"{function}: {name}: expected shape [{axes}] = {list(sizes)}, got {list(value.shape)}"
+        )
+
+
 def refuse_keywords(function: str, keywords: Mapping[str, object]) -> None:
     if keywords:
         raise TypeError(f"{function}: got an unexpected keyword argument {next(iter(keywords))!r}")

@@ -22,15 +22,23 @@ class Backward(Operation):
     """Takes the forward's inputs, `grad_<result>` for each of its results, and its options."""
 
     def __init__(
-        self, forward: Operation, gradients: str, *, required: str = "", in_order: str = ""
+        self,
+        forward: Operation,
+        gradients: str,
+        *,
+        required: str = "",
+        in_order: str = "",
+        in_own_order: str = "",
     ) -> None:
         """`gradients` lists the inputs that have one, and `required` those that are always written.
 
-        Those of `in_order` get the memory order of the first input. The others are contiguous.
+        Those of `in_order` get the memory order of the first input, and those of `in_own_order`
+        that of their own. The others are contiguous.
         """
         names = gradients.split()
         results: dict[str, Maker] = {f"grad_{name}": (new_dense, name) for name in names}
         results |= {f"grad_{name}": (new_in_same_order, names[0]) for name in in_order.split()}
+        results |= {f"grad_{name}": (new_in_same_order, name) for name in in_own_order.split()}
         if "initial_state" in names:
             results["grad_initial_state"] = (_new_rows, f"initial_state {names[0]} cu_seqlens")
         incoming = [f"grad_{name}" for name in forward.outputs[:-1]]
@@ -53,7 +61,10 @@ class Backward(Operation):
         choice: BackwardChoice,
     ) -> Results:
         kernel, backend = choice
-        new = [needed[source] or source in self._required for source in self._sources]
+        new = [
+            needed[source] or (source in self._required and inputs[source] is not None)
+            for source in self._sources
+        ]
         made = self.call(inputs + incoming, options, new, self._nothing, kernel, None, backend)
         gradients: Results = [None] * len(inputs)
         for source, gradient in zip(self._sources, made, strict=False):

@@ -2,11 +2,10 @@
 
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from deltakern.torch._backward import Backward
-from deltakern.torch._native_op import count_sequences, new_dense, refuse_new_pool
+from deltakern.torch._native_op import count_sequences, new_dense, refuse_new_pool, wide_dtype
 from deltakern.torch._operation import Operation
 
 
@@ -17,8 +16,7 @@ def new_state(
         return None
     _, _, heads, value_dim = v.shape
     matrix = (value_dim, k.shape[3]) if state_layout == "vk" else (k.shape[3], value_dim)
-    dtype = torch.float64 if k.dtype == torch.float64 else torch.float32
-    return k.new_empty((count_sequences(k, cu_seqlens), heads, *matrix), dtype=dtype)
+    return k.new_empty((count_sequences(k, cu_seqlens), heads, *matrix), dtype=wide_dtype(k))
 
 
 GATES = "g beta erase write value_decay A_log dt_bias"

@@ -9,6 +9,7 @@ A call travels as four tuples, in the order that bindings/common/ops.cpp reads t
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -94,18 +95,31 @@ class NativeOp:
 def new_dense(like: Tensor | None) -> Tensor | None:
     if like is None:
         return None
-    return _with_huge_pages(torch.empty_like(like, memory_format=torch.contiguous_format))
+    return with_huge_pages(torch.empty_like(like, memory_format=torch.contiguous_format))
 
 
 def new_in_same_order(like: Tensor | None) -> Tensor | None:
-    return None if like is None else _with_huge_pages(torch.empty_like(like))
+    return None if like is None else with_huge_pages(torch.empty_like(like))
 
 
-def _with_huge_pages(out: Tensor) -> Tensor:
+def with_huge_pages(out: Tensor) -> Tensor:
     """Asks for huge pages under a large new CPU tensor: page faults outcost a convolution."""
     if out.is_cpu and not is_dynamo_compiling() and type(out) is Tensor and out.nbytes >= 4 << 20:
         _native.advise_huge_pages(out.data_ptr(), out.nbytes)
     return out
+
+
+def wide_dtype(tokens: Tensor) -> torch.dtype:
+    """That of the states and sums that go with such inputs."""
+    return torch.float64 if tokens.dtype == torch.float64 else torch.float32
+
+
+def require_count(op: str, name: str, value: int) -> None:
+    """For an option that shapes a result, which is made before the library sees the call."""
+    if not isinstance(value, (int, Integral, torch.SymInt)):
+        raise TypeError(f"{op}: {name}: expected an integer, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{op}: {name}: expected 1 or more, got {value}")
 
 
 def count_sequences(tokens: Tensor, cu_seqlens: Tensor | None) -> int:

@@ -38,7 +38,6 @@ Problem validate(const dk_block_topk_args& args) {
   p.distance_penalty = finite("distance_penalty", args.distance_penalty);
   require("q", args.q);
   require("centroids", args.centroids);
-  require("indices", args.indices);
 
   Arguments arguments;
   arguments.input(p.q, "q", args.q, {kFloating, "B, T, D", {kAnySize, kAnySize, kAnySize}});
@@ -54,6 +53,7 @@ Problem validate(const dk_block_topk_args& args) {
   if (p.blocks > INT32_MAX) fail(DK_ERROR_SHAPE, "centroids: expected N < 2^31, got ", p.blocks);
   p.positions = read_positions(arguments, p.batch, args.block_size, args.offset, args.offsets);
 
+  require("indices", args.indices);
   arguments.output(p.indices, "indices", args.indices,
                    {kIndices, "B, T, K", {p.batch, p.tokens, kAnySize}});
   p.slots = args.indices->shape[2];
