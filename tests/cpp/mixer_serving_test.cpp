@@ -175,6 +175,17 @@ TEST_P(Mixer, AJournalDefersTheStatesUntilItIsFull) {
   });
 }
 
+TEST_P(Mixer, APrefillStartsFromTheJournalInEitherLayout) {
+  for (const dk_state_layout layout : {DK_STATE_KV, DK_STATE_VK}) {
+    const MixerCase spec = {
+        .key_dim = 12, .value_dim = 20, .capacity = 3, .per_channel = true, .state_layout = layout};
+    with_server(spec, [](MixerServer& server) {
+      server.serve({{.slot = 1, .tokens = 3}});
+      server.serve({{.slot = 1, .tokens = 10, .rejected = 1}});
+    });
+  }
+}
+
 TEST_P(Mixer, AStateForEachToken) {
   with_servers({.slots = 8}, [](MixerServer& server) {
     server.serve({{.slot = 0, .tokens = 5, .token_slots = {0, 1, -1, 2, 3}},

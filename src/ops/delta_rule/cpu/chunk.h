@@ -12,6 +12,7 @@
 #include "ops/delta_rule/cpu/slice.h"
 #include "platform/cpu/simd.h"
 #include "platform/cpu/tasks.h"
+#include "platform/cpu/upcoming.h"
 
 namespace dk::delta_rule::DK_ISA {
 
@@ -86,7 +87,15 @@ struct Chunk {
   }
 };
 
-// Runs a whole slice on a copy of its state in `panels`, which holds depth x width floats.
+// Copies between a [K, columns] state and `panels`, which holds depth x width floats.
+inline constexpr cpu::Tile kZeroState = {.rows = {0}};
+void load_panels(const cpu::Tile& state, const Chunk& chunk, float* panels);
+void store_panels(const cpu::Tile& state, const Chunk& chunk, float* panels);
+
+// Takes the state through a prepared chunk, and meanwhile prefetches `upcoming`.
+void advance_panels(const Chunk& chunk, float* panels, Upcoming& upcoming);
+
+// Runs a whole slice on a copy of its state in `panels`.
 void run_in_panels(const Problem& p, const Slice& slice, int64_t chunk_tokens, Chunk& chunk,
                    float* panels);
 

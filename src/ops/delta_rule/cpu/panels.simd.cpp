@@ -2,7 +2,6 @@
 // panel stays in the first-level cache through both passes of a chunk.
 #include "ops/delta_rule/cpu/chunk.h"
 #include "platform/cpu/simd_math.h"
-#include "platform/cpu/upcoming.h"
 
 namespace dk::delta_rule::DK_ISA {
 namespace {
@@ -119,31 +118,41 @@ void copy_panels(const cpu::Tile& state, float* panels, int64_t depth, Copy copy
 
 }  // namespace
 
+void load_panels(const cpu::Tile& state, const Chunk& chunk, float* panels) {
+  if (state.rows.size < chunk.depth || state.columns.size < chunk.width) {
+    memset(panels, 0, chunk.depth * chunk.width * sizeof(float));
+  }
+  copy_panels(state, panels, chunk.depth, load_tile);
+}
+
+void store_panels(const cpu::Tile& state, const Chunk& chunk, float* panels) {
+  copy_panels(state, panels, chunk.depth, store_tile);
+}
+
+void advance_panels(const Chunk& chunk, float* panels, Upcoming& upcoming) {
+  upcoming.spread_over(chunk.width / kPanel * chunk.depth / kUpdateRows);
+  for (int64_t column = 0; column < chunk.width; column += kPanel) {
+    advance_panel(chunk, panels + column * chunk.depth, column, upcoming);
+  }
+}
+
 void run_in_panels(const Problem& p, const Slice& slice, int64_t chunk_tokens, Chunk& chunk,
                    float* panels) {
   const Sequence& sequence = slice.sequence;
-  if (sequence.read_slot == kNoSlot || p.key_dim < chunk.depth || slice.columns < chunk.width) {
-    memset(panels, 0, chunk.depth * chunk.width * sizeof(float));
-  }
-  if (sequence.read_slot != kNoSlot) {
-    copy_panels(slice.state(p, p.initial_state, sequence.read_slot), panels, chunk.depth,
-                load_tile);
-  }
+  const bool fresh = sequence.read_slot == kNoSlot;
+  load_panels(fresh ? kZeroState : slice.state(p, p.initial_state, sequence.read_slot), chunk,
+              panels);
   Upcoming upcoming;
   for (int64_t first = 0; first < sequence.length; first += chunk_tokens) {
     if (p.value_decay) decay_columns(p, slice, first, chunk, panels);
     chunk.prepare(p, slice, first, lesser(chunk_tokens, sequence.length - first));
     const int64_t next = first + chunk.tokens;
     list_tensors({p, slice, next, lesser(chunk_tokens, sequence.length - next)}, upcoming);
-    upcoming.spread_over(chunk.width / kPanel * chunk.depth / kUpdateRows);
-    for (int64_t column = 0; column < chunk.width; column += kPanel) {
-      advance_panel(chunk, panels + column * chunk.depth, column, upcoming);
-    }
+    advance_panels(chunk, panels, upcoming);
     chunk.store_outputs(p, slice, first);
   }
   if (sequence.write_slot != kNoSlot) {
-    copy_panels(slice.state(p, p.final_state, sequence.write_slot), panels, chunk.depth,
-                store_tile);
+    store_panels(slice.state(p, p.final_state, sequence.write_slot), chunk, panels);
   }
 }
 

@@ -6,6 +6,7 @@
 #include "platform/cpu/simd_math.h"
 #include "platform/cpu/tasks.h"
 #include "platform/cpu/tile.h"
+#include "platform/cpu/upcoming.h"
 
 namespace dk::mixer::DK_ISA {
 
@@ -18,19 +19,19 @@ DK_INLINE cpu::Tile float_row(float* data, int64_t size) {
 // A row holds q, k and each member's v, all padded with zeros to whole vectors.
 class Channels {
  public:
-  DK_INLINE Channels(const Problem& p, cpu::Arena<float>& arena)
+  DK_INLINE Channels(const Problem& p, int64_t most_tokens, cpu::Arena<float>& arena)
       : keys(round_up(p.rule.key_dim, kLanes)),
         values(round_up(p.rule.value_dim, kLanes)),
         p_(p),
         size_(round_up(2 * keys + p.members * values, kSpan * kLanes)),
-        window_(arena.take((p.columns + 1) * size_)),
-        taps_(arena.take((p.width + 1) * size_)),
-        mixed_(arena.take(size_)) {}
+        rows_(p.columns + most_tokens),
+        window_(arena.take(rows_ * size_)),
+        taps_(arena.take((p.width + 1) * size_)) {}
 
   // Zeroes the padding at the end of each row, which no load sets.
   void clear() const {
     for (int64_t at = 2 * keys + p_.members * values; at < size_; at += kLanes) {
-      for (int64_t i = 0; i <= p_.columns; ++i) store(window_ + i * size_ + at, Floats{});
+      for (int64_t i = 0; i < rows_; ++i) store(window_ + i * size_ + at, Floats{});
       for (int64_t i = 0; i <= p_.width; ++i) store(taps_ + i * size_ + at, Floats{});
     }
   }
@@ -58,50 +59,44 @@ class Channels {
       each_head([&](int64_t c, int64_t /*channel*/, int64_t at, int64_t size) {
         load_tile(float_row(inputs + c, size), newest() + at, 0);
       });
-      shift();
+      shift(1);
     }
   }
 
-  // Puts token t behind the history, and in the journal's `entry` if there is one.
-  void take(const Turn& turn, int64_t t, float* entry) const {
+  // Puts `count` tokens from t behind the history, and the first in the journal's `entry` if there
+  // is one.
+  void take(const Turn& turn, int64_t t, int64_t count, float* entry = nullptr) const {
     each_head([&](int64_t c, int64_t channel, int64_t at, int64_t size) {
-      const int64_t first = p_.qkv.offset(turn.batch, turn.begin + t, channel);
-      load_tile(cpu::tile_at(p_.qkv, first, {}, {size, p_.qkv.stride[2]}), newest() + at, 0);
+      load_tile(inputs(turn, t, count, channel, size), newest() + at, size_);
       if (entry != nullptr)
         memcpy(entry + p_.entry.inputs + c, newest() + at, size * sizeof(float));
     });
   }
 
-  // The newest token's q, k and v, before they are normalised.
-  [[nodiscard]] float* convolve() const {
-    const int64_t size = size_;
-    const int64_t width = p_.width;
-    const float* oldest = newest() - (width - 1) * size;
-    for (int64_t at = 0; at < size; at += kSpan * kLanes) {
-      Floats x[kSpan];
-      DK_UNROLL for (int i = 0; i < kSpan; ++i) {
-        x[i] = p_.conv_bias ? load(taps_ + width * size + at + i * kLanes) : Floats{};
-      }
-      for (int64_t tap = at; tap < width * size; tap += size) {
-        DK_UNROLL for (int i = 0; i < kSpan; ++i) {
-          x[i] =
-              multiply_add(load(taps_ + tap + i * kLanes), load(oldest + tap + i * kLanes), x[i]);
-        }
-      }
-      silu_each(x);
-      DK_UNROLL for (int i = 0; i < kSpan; ++i) {
-        if (p_.qkv.dtype == DK_BFLOAT16) x[i] = rounded_to<BFloat16>(x[i]);
-        if (p_.qkv.dtype == DK_FLOAT16) x[i] = rounded_to<Float16>(x[i]);
-        store(mixed_ + at + i * kLanes, x[i]);
-      }
-    }
-    return mixed_;
+  // Lists a member's share of what `take` will read.
+  void list_inputs(const Turn& turn, int64_t t, int64_t count, int64_t member,
+                   Upcoming& upcoming) const {
+    int64_t head = 0;
+    each_head([&](int64_t /*c*/, int64_t channel, int64_t /*at*/, int64_t size) {
+      if (head++ % p_.members == member) upcoming.add(inputs(turn, t, count, channel, size));
+    });
   }
 
-  // The newest token becomes history.
-  DK_INLINE void shift() const {
-    memmove(window_, window_ + size_, p_.columns * size_ * sizeof(float));
+  // The q, k and v of the tokens that were taken, before they are normalised, in rows that last
+  // until `shift`. Each replaces the oldest input, which no later token needs.
+  [[nodiscard]] float* convolve(int64_t count) const {
+    for (int64_t at = 0; at < size_; at += kSpan * kLanes) {
+      for (int64_t t = 0; t < count; ++t) convolve_span(taps_ + at, window_ + t * size_ + at);
+    }
+    return window_;
   }
+
+  // The tokens that were taken become history.
+  DK_INLINE void shift(int64_t count) const {
+    memmove(window_, window_ + count * size_, p_.columns * size_ * sizeof(float));
+  }
+
+  [[nodiscard]] DK_INLINE int64_t row_size() const { return size_; }
 
   void store_history(const View<3>& pool, int64_t slot) const {
     each_head([&](int64_t /*c*/, int64_t channel, int64_t at, int64_t size) {
@@ -112,13 +107,42 @@ class Channels {
   int64_t keys, values;  // K and V, padded
 
  private:
-  static constexpr int kSpan = 4;  // Vectors that are activated side by side
+  static constexpr int kSpan = 8;  // Vectors that are activated side by side
 
   template <class T>
   static DK_INLINE Floats rounded_to(Floats x) {
     T narrow[kLanes];
     store(narrow, x);
     return load(narrow);
+  }
+
+  DK_INLINE void convolve_span(const float* taps, float* oldest) const {
+    const int64_t size = size_;
+    const int64_t width = p_.width;
+    const float* inputs = oldest + (p_.columns + 1 - width) * size;
+    Floats x[kSpan] = {};
+    if (p_.conv_bias) {
+      DK_UNROLL for (int i = 0; i < kSpan; ++i) x[i] = load(taps + width * size + i * kLanes);
+    }
+    for (int64_t tap = 0; tap < width * size; tap += size) {
+      DK_UNROLL for (int i = 0; i < kSpan; ++i) {
+        x[i] = multiply_add(load(taps + tap + i * kLanes), load(inputs + tap + i * kLanes), x[i]);
+      }
+    }
+    silu_each(x);
+    if (p_.qkv.dtype == DK_BFLOAT16) {
+      DK_UNROLL for (Floats& vector : x) vector = rounded_to<BFloat16>(vector);
+    } else if (p_.qkv.dtype == DK_FLOAT16) {
+      DK_UNROLL for (Floats& vector : x) vector = rounded_to<Float16>(vector);
+    }
+    DK_UNROLL for (int i = 0; i < kSpan; ++i) store(oldest + i * kLanes, x[i]);
+  }
+
+  [[nodiscard]] DK_INLINE cpu::Tile inputs(const Turn& turn, int64_t t, int64_t count,
+                                           int64_t channel, int64_t size) const {
+    const View<3>& qkv = p_.qkv;
+    return cpu::tile_at(qkv, qkv.offset(turn.batch, turn.begin + t, channel),
+                        {count, qkv.stride[1]}, {size, qkv.stride[2]});
   }
 
   // Gives each head's place in the group, in qkv and in a row, and its size.
@@ -141,10 +165,9 @@ class Channels {
   [[nodiscard]] DK_INLINE float* newest() const { return window_ + p_.columns * size_; }
 
   const Problem& p_;
-  int64_t size_;
-  float* window_;  // The S inputs of the history, then the newest
+  int64_t size_, rows_;
+  float* window_;  // The S inputs of the history, then the tokens that were taken
   float* taps_;    // The W weights, then the bias
-  float* mixed_;
   int64_t group_ = 0;
 };
 

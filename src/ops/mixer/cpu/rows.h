@@ -11,6 +11,18 @@ namespace dk::mixer {
 // The rows of a state that a pass reads side by side.
 inline constexpr int kRowsAtOnce = 4;
 
+// The longest sequence that goes token by token. Others are faster in chunks.
+DK_INLINE int64_t longest_step(const Problem& p, int64_t decode = 4) {
+  return greater(greater(p.capacity, p.slots_per_sequence), decode);
+}
+
+// Only the mean length counts, so that a plan holds for any lengths. It can hide a long sequence.
+DK_INLINE bool is_decode(const Problem& p) {
+  const Sequences& all = p.rule.sequences;
+  const int64_t longest = all.cu_seqlens && all.count > 1 ? longest_step(p, 2) : longest_step(p);
+  return p.handover || all.batch * all.tokens <= all.count * longest;
+}
+
 inline Verdict simd_supports(const Problem& p, const Context& context) {
   if ((p.commits ? p.journal.dtype : p.qkv.dtype) == DK_FLOAT64) {
     return declines("it computes in float32");
@@ -19,12 +31,9 @@ inline Verdict simd_supports(const Problem& p, const Context& context) {
   if (p.rule.key_dim % kRowsAtOnce != 0 || p.rule.value_dim % kRowsAtOnce != 0) {
     return declines("K and V must be multiples of 4");
   }
-  const Sequences& all = p.rule.sequences;
-  // Only the mean length counts, so that a plan holds for any lengths. It can hide a long sequence.
-  const int64_t decode = all.cu_seqlens && all.count > 1 ? 2 : 4;
-  const int64_t longest = greater(greater(p.capacity, p.slots_per_sequence), decode);
-  const bool is_short = p.handover || all.batch * all.tokens <= all.count * longest;
-  return is_short ? accepts() : defers("long sequences are faster in chunks");
+  constexpr int64_t kAmpleGroups = 8;
+  if (is_decode(p) || p.rule.sequences.count * p.rule.key_heads >= kAmpleGroups) return accepts();
+  return defers("the three ops share a few long heads among more threads");
 }
 
 DK_FOR_EACH_ISA(DK_DECLARE_SIMD_KERNEL)

@@ -2,15 +2,13 @@
 // entries that it lacks, so a token that goes to the journal only reads the pool.
 #include "ops/delta_rule/cpu/gate_rows.h"
 #include "ops/delta_rule/gates.h"
-#include "ops/mixer/cpu/channels.h"
 #include "ops/mixer/cpu/passes.h"
+#include "ops/mixer/cpu/prefill.h"
 #include "ops/mixer/kernels.h"
 #include "platform/cpu/threads.h"
 
 namespace dk::mixer::DK_ISA {
 namespace {
-
-namespace rule = delta_rule::DK_ISA;
 
 // State entries below which waking a thread costs more than it saves.
 constexpr int64_t kLeastTaskWork = 32768;
@@ -31,7 +29,8 @@ class Step {
  public:
   Step(const Problem& p, cpu::Arena<float>& arena)
       : p_(p),
-        channels_(p, arena),
+        channels_(p, may_prefill(p) ? rule::kChunk : 1, arena),
+        norm_(p, may_prefill(p) ? rule::kChunk : 1, arena),
         keys_(channels_.keys),
         values_(channels_.values),
         stride_(keys_ + p.members * (keys_ + values_)),
@@ -39,17 +38,14 @@ class Step {
         entries_(arena.take((p.capacity + 1) * stride_)),
         probes_{arena.take(keys_), arena.take(keys_)},
         sums_{arena.take(values_), arena.take(values_)},
-        weight_(arena.take(values_)),
-        copies_(arena.take(p.members * keys_ * values_)) {}
+        copies_(arena.take(p.members * Prefill::state_size(p))),
+        spare_(arena.take(may_prefill(p)
+                              ? greater(Prefill::scratch_size(p), p.journal ? keys_ * values_ : 0)
+                              : 0)) {}
 
   void prepare() const {
     channels_.clear();
-    const View<1>& weight = p_.norm_weight;
-    if (!weight) return rule::fill(weight_, values_, 1);
-    load_tile(cpu::tile_at(weight, 0, {}, {p_.rule.value_dim, weight.stride[0]}), weight_, 0);
-    for (int64_t j = 0; j < values_; j += kLanes) {
-      store(weight_ + j, load(weight_ + j) + static_cast<float>(p_.weight_shift));
-    }
+    norm_.load_weight();
   }
 
   // An item is one group of one sequence. The state of `next` is prefetched.
@@ -62,17 +58,60 @@ class Step {
     next_slot_ = next == item ? kNoSlot : p_.rule.sequences[next / groups].read_slot;
     next_head_ = p_.value_head(next % groups, 0);
     const CheckpointList checkpoints(p_, n, turn_);
+    channels_.start(turn_, group_);
+    if (turn_.length > longest_step(p_) && !turn_.handed_over) return prefill(checkpoints);
     start(n, checkpoints.count > 0);
     if (turn_.folds) store_slot(turn_.write_slot);
     if (!turn_.handed_over) run_tokens(n, checkpoints);
     if (turn_.write_slot == kNoSlot || turn_.spreads) return;
     if (!turn_.logs) store_slot(turn_.write_slot);
+    store_count();
+  }
+
+ private:
+  void store_count() const {
     if (!p_.journal) return;
     p_.journal.store(count_offset(p_, turn_.write_slot, group_),
                      static_cast<float>(turn_.entries()));
   }
 
- private:
+  void prefill(const CheckpointList& checkpoints) const {
+    Prefill prefill(p_, copies_, {spare_});
+    for (int64_t e = 0; e < turn_.pending; ++e) load_entry(e);
+    for (int64_t member = 0; member < p_.members; ++member) {
+      prefill.load_state(member, current_state(member));
+    }
+    const auto store_states = [&](const View<4>& pool, const View<3>& conv_pool, int64_t slot) {
+      for (int64_t member = 0; member < p_.members; ++member) {
+        prefill.store_state(member, by_key(pool, slot, head(member)));
+      }
+      channels_.store_history(conv_pool, slot);
+    };
+    for (int64_t j = 0, t = 0;; ++j) {
+      const int64_t end = j < checkpoints.count ? checkpoints.position(j) : turn_.length;
+      prefill.run(turn_, group_, t, end, channels_, norm_);
+      if (j == checkpoints.count) break;
+      store_states(p_.checkpoints.state, p_.checkpoints.conv_state, checkpoints.slot(j));
+      t = end;
+    }
+    if (turn_.write_slot == kNoSlot) return;
+    store_states(p_.rule.final_state, p_.conv_state, turn_.write_slot);
+    store_count();
+  }
+
+  // The read slot's state with its journal applied, as [K, V].
+  [[nodiscard]] cpu::Tile current_state(int64_t member) const {
+    if (turn_.read_slot == kNoSlot) return rule::kZeroState;
+    const View<4>& pool = p_.rule.initial_state;
+    if (turn_.pending == 0) return by_key(pool, turn_.read_slot, head(member));
+    const cpu::Tile stored = tile(pool, turn_.read_slot, head(member));
+    const cpu::Tile copy = copy_at(spare_);
+    load_tile(stored, spare_, copy.rows.stride);
+    apply_entries(copy, spare_, member, turn_.pending, idle_pace());
+    const cpu::Tile unpadded = copy.part(0, stored.rows.size, 0, stored.columns.size);
+    return key_major_ ? unpadded : unpadded.transposed();
+  }
+
   void start(int64_t n, bool has_checkpoints) {
     const View<4>& pool = p_.rule.initial_state;
     const cpu::Axis along = tile(pool, 0, 0).columns;
@@ -84,7 +123,6 @@ class Step {
                (pool.dtype == DK_FLOAT32 || (pool.dtype != DK_FLOAT64 && one_store));
     slot_ = turn_.read_slot;
     count_ = turn_.handed_over ? 0 : turn_.pending;
-    channels_.start(turn_, group_);
     for (int64_t member = 0; member < p_.members && !in_pool_; ++member) {
       const cpu::Tile copy = state(member, slot_);
       auto* to = static_cast<float*>(copy.data);
@@ -99,8 +137,8 @@ class Step {
     for (int64_t e = 0; e < count_; ++e) load_entry(e);
     if (!turn_.handed_over) return;
     for (int64_t t = greater<int64_t>(turn_.length - p_.columns, 0); t < turn_.length; ++t) {
-      channels_.take(turn_, t, nullptr);
-      channels_.shift();
+      channels_.take(turn_, t, 1);
+      channels_.shift(1);
     }
   }
 
@@ -141,9 +179,8 @@ class Step {
     const auto log = [&](int64_t at, const float* from, int64_t size) {
       if (logged != nullptr) memcpy(logged + at, from, size * sizeof(float));
     };
-    channels_.take(turn_, t, logged);
-    float* q = channels_.convolve();
-    channels_.shift();
+    channels_.take(turn_, t, 1, logged);
+    float* q = channels_.convolve(1);
     normalize(q, q + keys_);
     log(0, key(count_), p_.rule.key_dim);
     const int64_t values = p_.rule.value_dim;
@@ -152,9 +189,10 @@ class Step {
       advance(t, member, q, pace);
       log(layout.updates + member * values, update(count_, member), values);
       log(layout.decays + member * layout.decay_size, decay(count_, member), layout.decay_size);
-      emit(t, head(member));
+      norm_.emit({turn_, head(member), t, 1}, sums_.query, 0);
       if (!turn_.logs) apply(member, count_ + 1, pace);
     }
+    channels_.shift(1);
     count_ = turn_.logs ? count_ + 1 : 0;
     if (!turn_.logs) slot_ = turn_.write_slot;
   }
@@ -225,29 +263,15 @@ class Step {
     rule::activate_decays(p, a_log, probes_.key, to, keys_);
   }
 
-  // The gated norm.
-  void emit(int64_t t, int64_t value_head) const {
-    const auto row = [&](const View<4>& view) {
-      return cpu::tile_at(view, view.offset(turn_.batch, turn_.begin + t, value_head), {},
-                          {p_.rule.value_dim, view.stride[3]});
-    };
-    float* o = sums_.query;
-    load_tile(row(p_.z), sums_.key, 0);
-    const float mean = dots(o, o, o, o, values_).first / static_cast<float>(p_.rule.value_dim);
-    const float factor = 1 / __builtin_sqrtf(mean + static_cast<float>(p_.eps));
-    for (int64_t j = 0; j < values_; j += kLanes) {
-      const Floats z = load(sums_.key + j);
-      const Floats gate = p_.norm_gate == DK_NORM_GATE_SILU ? z * sigmoid(z) : sigmoid(z);
-      store(o + j, load(o + j) * factor * load(weight_ + j) * gate);
-    }
-    store_tile(row(p_.rule.o), o, 0);
-  }
-
   // Moves the first `count` entries into the state. One in the pool goes to the write slot.
   void apply(int64_t member, int64_t count, const Pace& pace) const {
     const cpu::Tile from = state(member, slot_);
     void* to = state(member, turn_.write_slot).data;
-    if (count == 0 && to == from.data) return;
+    if (count > 0 || to != from.data) apply_entries(from, to, member, count, pace);
+  }
+
+  void apply_entries(const cpu::Tile& from, void* to, int64_t member, int64_t count,
+                     const Pace& pace) const {
     const Entries entries = {key(0), decay(0, member), update(0, member), stride_, count};
     with_passes(from.dtype, key_major_,
                 [&](auto passes) { decltype(passes)::apply(from, to, entries, pace); });
@@ -270,25 +294,34 @@ class Step {
   [[nodiscard]] Pace pace_after(int64_t member, int rate) const {
     const bool last = member + 1 == p_.members;
     const int64_t slot = last ? next_slot_ : turn_.read_slot;
-    if (slot == kNoSlot) return {Lookahead(float_row(copies_, 0)), 0};
+    if (slot == kNoSlot) return idle_pace();
     return {Lookahead(tile(p_.rule.initial_state, slot, last ? next_head_ : head(member + 1))),
             rate};
   }
 
+  [[nodiscard]] Pace idle_pace() const { return {Lookahead(float_row(copies_, 0)), 0}; }
+
+  [[nodiscard]] cpu::Tile by_key(const View<4>& pool, int64_t slot, int64_t value_head) const {
+    return cpu::tile_at(pool, pool.offset(slot, value_head), {p_.rule.key_dim, pool.stride[2]},
+                        {p_.rule.value_dim, pool.stride[3]});
+  }
+
   // In the orientation of the call's pool.
   [[nodiscard]] cpu::Tile tile(const View<4>& pool, int64_t slot, int64_t value_head) const {
-    const cpu::Tile by_key =
-        cpu::tile_at(pool, pool.offset(slot, value_head), {p_.rule.key_dim, pool.stride[2]},
-                     {p_.rule.value_dim, pool.stride[3]});
-    return key_major_ ? by_key : by_key.transposed();
+    const cpu::Tile state = by_key(pool, slot, value_head);
+    return key_major_ ? state : state.transposed();
   }
 
   // What the passes work on: `slot` of the pool, or else the copy.
   [[nodiscard]] cpu::Tile state(int64_t member, int64_t slot) const {
     if (in_pool_) return tile(p_.rule.initial_state, slot, head(member));
+    return copy_at(copies_ + member * keys_ * values_);
+  }
+
+  [[nodiscard]] cpu::Tile copy_at(float* data) const {
     const int64_t width = key_major_ ? values_ : keys_;
     const int64_t rows = key_major_ ? p_.rule.key_dim : p_.rule.value_dim;
-    return {copies_ + member * keys_ * values_, DK_FLOAT32, {rows, width}, {width, 1}};
+    return {data, DK_FLOAT32, {rows, width}, {width, 1}};
   }
 
   [[nodiscard]] int64_t head(int64_t member) const { return p_.value_head(group_, member); }
@@ -300,12 +333,13 @@ class Step {
 
   const Problem& p_;
   Channels channels_;
+  Norm norm_;
   int64_t keys_, values_, stride_;
   bool key_major_;
   float* entries_;  // Each has the key, then every member's decay and update.
   Pair probes_, sums_;
-  float* weight_;
   float* copies_;  // Of the states, for a turn that cannot work in the pool
+  float* spare_;   // Prefill's scratch, and before that a state on its way there
 
   Turn turn_;
   int64_t group_ = 0;
@@ -335,7 +369,8 @@ void run(const Problem& p, const Context& context) {
   if (items == 0) return;
   const int64_t runs = round_up(ceil_div(items, kLongestRun), threads);
   const int64_t work = p.members * p.rule.key_dim * p.rule.value_dim;
-  const int64_t per_task = greater(ceil_div(items, runs), ceil_div(kLeastTaskWork, work));
+  const int64_t per_task =
+      greater(is_decode(p) ? ceil_div(items, runs) : 1, ceil_div(kLeastTaskWork, work));
   const auto task = [&](int64_t index, void* scratch) {
     cpu::Arena<float> arena{static_cast<float*>(scratch)};
     Step step(p, arena);
