@@ -251,6 +251,17 @@ TEST_P(AffineMatmul, OutliersAndExtremeMagnitudes) {
   }
 }
 
+// Kernels that hold x in fixed point have their largest digits just below a power of two.
+TEST_P(AffineMatmul, InputsJustBelowAPowerOfTwo) {
+  for (const double size : {2 - 0x1p-23, 2 - 0x1p-7, 2 - 0x1p-6, 2 - 0x1p-6 - 0x1p-23}) {
+    MatmulCall call({DK_FLOAT32, 4, 64, 2, 5, 1024, DK_BFLOAT16});
+    call.description += concat(" size=", size);
+    call.x.generate([&](int64_t i) { return i < 1024 ? size : -size; });
+    std::fill_n(call.weight.values.begin(), 128, UINT32_MAX);
+    check(call);
+  }
+}
+
 TEST_P(AffineMatmul, AnInfinityIsNeverLost) {
   MatmulCall call({});
   call.x.values[70] = INFINITY;

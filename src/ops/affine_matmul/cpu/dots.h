@@ -1,7 +1,7 @@
 // The inner loops of the GEMV: a few rows of W against one token, with vectors along K.
 #pragma once
 
-#include "ops/affine_matmul/cpu/products.h"
+#include "ops/affine_matmul/cpu/steps.h"
 
 namespace dk::affine_matmul::DK_ISA {
 
@@ -15,10 +15,12 @@ struct Operands {
   const float* x;  // Zero past its end, up to a whole step.
 
   // For codes only.
-  const float* scales;  // [row][group], with rows padded by zeros to `group_stride`
-  const float* biases;
-  int64_t group_stride;
+  const void* scales[kDotRows];  // Each is padded by zeros to `padded_groups`.
+  const void* biases[kDotRows];
+  bool groups_are_bfloat16;  // Else float
+  int64_t padded_groups;     // To whole vectors
   int group_shift;
+  float* factors;  // Scratch for two rows of groups and one more vector
 };
 
 using Dot = void (*)(const Operands& operands, float* sums);
@@ -27,15 +29,6 @@ using Dot = void (*)(const Operands& operands, float* sums);
 template <int64_t kBytes>
 DK_INLINE void prefetch_in_order(const void* base, int64_t from) {
   DK_UNROLL for (int64_t at = 0; at < kBytes; at += kCacheLine) prefetch(base, from + at);
-}
-
-// On x86, GCC would load the vector again in each instruction that uses it.
-DK_INLINE Floats load_once(const float* from) {
-  Floats x = load(from);
-#if defined(DK_ISA_AVX512) || defined(DK_ISA_AVX2)
-  asm("" : "+v"(x));
-#endif
-  return x;
 }
 
 DK_INLINE void store_pair(Sums pair, float* to) {
@@ -66,40 +59,36 @@ void dot_elements(const Operands& operands, float* sums) {
       store_pair(sum_lanes(totals[i], totals[i + 1]), sums + i);
 }
 
-// Codes of 4 or 8 bits, at three instructions a vector: mask, convert, multiply-add. A step takes a
-// vector of words, and each code stays in its word's lane and at its place in the word. It is x
-// that is reordered, and divided by that place's power of two.
+// Codes of 4 or 8 bits, multiplied by one of the methods in steps.h.
 //
 // A weight is taken as scale * (code - kMiddle) + (bias + kMiddle * scale). Uncentred, the two
 // terms would nearly cancel.
-template <int kBits>
+template <class Steps>
 struct Codes {
-  static constexpr int kPerWord = kWordBits / kBits;
+  static constexpr int kPerWord = Steps::kPerWord;
   static constexpr int64_t kPerStep = kPerWord * kLanes;
-  static constexpr float kMiddle = 1 << (kBits - 1);
 
-  // Arranged, x is the sum of each group in whole vectors, and then for each step its elements and
-  // -kMiddle times each lane's sum. `from` is zero past its end, up to a whole step.
+  // Arranged, x is the sum of each group in whole vectors, then likewise its unit, and then the
+  // vectors of each step. `from` is zero past its end, up to a whole step.
   static void arrange(const Problem& p, const float* __restrict from, float* __restrict to) {
     const int64_t group_size = int64_t{1} << p.group_shift;
-    for (int64_t group = 0; group < round_up(p.groups(), kLanes); group += 2) {
-      Floats sums[2] = {};
-      for (int64_t i = 0; i < 2 && group + i < p.groups(); ++i) {
-        for (int64_t k = 0; k < group_size; k += kLanes)
-          sums[i] += load(from + (group + i) * group_size + k);
-      }
-      store_pair(sum_lanes(sums[0], sums[1]), to + group);
-    }
-    to += round_up(p.groups(), kLanes);
-    for (int64_t k = 0; k < p.depth; k += kPerStep, from += kPerStep, to += kPerStep + kLanes) {
+    const int64_t padded_groups = round_up(p.groups(), kLanes);
+    float* units = to + padded_groups;
+    for (int64_t group = 0; group < padded_groups; ++group) {
+      const int64_t size = group < p.groups() ? group_size : 0;
+      const float* x = from + group * size;
       Floats sum = {};
-      DK_UNROLL for (int j = 0; j < kPerWord; ++j) {
-        Floats x;
-        DK_UNROLL for (int lane = 0; lane < kLanes; ++lane) x[lane] = from[lane * kPerWord + j];
-        sum += x;
-        store(to + j * kLanes, is_last(j) ? x : x / static_cast<float>(1U << j * kBits));
-      }
-      store(to + kPerStep, sum * -kMiddle);
+      for (int64_t k = 0; k < size; k += kLanes) sum += load(x + k);
+      to[group] = sum_lanes(sum, sum).first;
+      units[group] = Steps::unit(x, size);
+    }
+    to += 2 * padded_groups;
+    for (int64_t k = 0; k < p.depth; k += kPerStep, to += Steps::kVectors * kLanes) {
+      Floats x[kPerWord];
+      DK_UNROLL for (int j = 0; j < kPerWord; ++j) x[j] = load(from + k + j * kLanes);
+      DK_UNROLL for (int way = 1; way < kPerWord; way *= 2) unzip(x, EachLane{});
+      Steps::arrange(x, permute(load(units + (k >> p.group_shift)), lane_groups(p.group_shift)),
+                     to);
     }
   }
 
@@ -110,51 +99,71 @@ struct Codes {
   }
 
  private:
-  // Two rows of two sums each ran a third faster than four rows of one, on Zen 3.
-  template <bool kOneGroup>
-  static DK_INLINE Sums dot_pair(const Operands& o, int first) {
-    Ints lane_group;
-    DK_UNROLL for (int lane = 0; lane < kLanes; ++lane) lane_group[lane] = lane * kPerWord;
-    lane_group >>= o.group_shift;
-    const float* scales[] = {o.scales + first * o.group_stride,
-                             o.scales + (first + 1) * o.group_stride};
-    Floats totals[2] = {};
-    for (int64_t group = 0; group < o.group_stride; group += kLanes) {
+  // Moves the even elements of all the vectors before the odd ones.
+  template <int... kLane>
+  static DK_INLINE void unzip(Floats (&x)[kPerWord],
+                              std::integer_sequence<int, kLane...> /*lanes*/) {
+    Floats moved[kPerWord];
+    DK_UNROLL for (int i = 0; i < kPerWord / 2; ++i) {
+      moved[i] = shuffle<2 * kLane...>(x[2 * i], x[2 * i + 1]);
+      moved[kPerWord / 2 + i] = shuffle<(2 * kLane + 1)...>(x[2 * i], x[2 * i + 1]);
+    }
+    DK_UNROLL for (int i = 0; i < kPerWord; ++i) x[i] = moved[i];
+  }
+
+  // Each lane's group, counted from the step's first.
+  static DK_INLINE Ints lane_groups(int group_shift) {
+    Ints first;
+    DK_UNROLL for (int lane = 0; lane < kLanes; ++lane) first[lane] = lane * kPerWord;
+    return first >> group_shift;
+  }
+
+  // Adds the second term of two rows' weights, and leaves scale * unit in `factors`.
+  template <class T>
+  static DK_INLINE void add_middles(const Operands& o, int first, Floats (&totals)[2]) {
+    const int64_t groups = o.padded_groups;
+    for (int64_t group = 0; group < groups; group += kLanes) {
+      const Floats sums = load(o.x + group);
+      const Floats units = load(o.x + groups + group);
       DK_UNROLL for (int i = 0; i < 2; ++i) {
-        const Floats bias = load(o.biases + (first + i) * o.group_stride + group);
-        const Floats middle = multiply_add(load(scales[i] + group), broadcast(kMiddle), bias);
-        totals[i] = multiply_add(middle, load(o.x + group), totals[i]);
+        const Floats scale = load(static_cast<const T*>(o.scales[first + i]) + group);
+        const Floats bias = load(static_cast<const T*>(o.biases[first + i]) + group);
+        const Floats middle = multiply_add(scale, broadcast(Steps::kMiddle), bias);
+        totals[i] = multiply_add(middle, sums, totals[i]);
+        store(o.factors + i * groups + group, scale * units);
       }
     }
+  }
 
-    const float* x = o.x + o.group_stride;
-    const int word_shift = o.group_shift - (kBits == 4 ? 3 : 2);
+  // Two rows at a time ran faster than one or four, on Zen 3.
+  template <bool kOneGroup>
+  static DK_INLINE Sums dot_pair(const Operands& o, int first) {
+    Floats totals[2] = {};
+    o.groups_are_bfloat16 ? add_middles<BFloat16>(o, first, totals)
+                          : add_middles<float>(o, first, totals);
+
+    const Ints lane_group = lane_groups(o.group_shift);
+    const float* factors[] = {o.factors, o.factors + o.padded_groups};
+    const float* x = o.x + 2 * o.padded_groups;
+    const int word_shift = o.group_shift - (kPerWord == 8 ? 3 : 2);
     const auto step = [&](int64_t word, const Words(&words)[2]) __attribute__((always_inline)) {
-      const Floats start = load_once(x + kPerStep);
-      Floats partial[2][2] = {{start}, {start}};
-      DK_UNROLL for (int j = 0; j < kPerWord; ++j) {
-        const Floats factor = load_once(x + j * kLanes);
-        DK_UNROLL for (int i = 0; i < 2; ++i) {
-          const Floats code = to_floats(field(words[i], j));
-          partial[i][j % 2] =
-              j == 1 ? code * factor : multiply_add(code, factor, partial[i][j % 2]);
-        }
-      }
+      Floats products[2];
+      Steps::multiply(words, x, products);
       DK_UNROLL for (int i = 0; i < 2; ++i) {
-        const float* from = scales[i] + (word >> word_shift);
-        const Floats scale = kOneGroup ? broadcast(*from) : permute(load(from), lane_group);
-        totals[i] = multiply_add(scale, partial[i][0] + partial[i][1], totals[i]);
+        const float* from = factors[i] + (word >> word_shift);
+        const Floats factor = kOneGroup ? broadcast(*from) : permute(load(from), lane_group);
+        totals[i] = multiply_add(factor, products[i], totals[i]);
       }
-      x += kPerStep + kLanes;
+      x += Steps::kVectors * kLanes;
     };
 
     const uint32_t* rows[] = {static_cast<const uint32_t*>(o.rows[first]),
                               static_cast<const uint32_t*>(o.rows[first + 1])};
     const int64_t ahead = o.ahead;
     const int64_t whole = o.length / kLanes * kLanes;
-    for (int64_t word = 0; word < whole; word += kLanes) {
+    _Pragma("GCC unroll 2") for (int64_t word = 0; word < whole; word += kLanes) {
       prefetch_in_order<2 * sizeof(Words)>(rows[0], ahead + 2 * word * 4);
-      step(word, {load_bits<Words>(rows[0] + word), load_bits<Words>(rows[1] + word)});
+      step(word, {load_once<Words>(rows[0] + word), load_once<Words>(rows[1] + word)});
     }
     if (!kOneGroup && whole < o.length) {
       Words words[2] = {};
@@ -163,13 +172,6 @@ struct Codes {
       step(whole, words);
     }
     return sum_lanes(totals[0], totals[1]);
-  }
-
-  // The last code would be taken for a sign, so it alone is shifted down.
-  static constexpr bool is_last(int j) { return j == kPerWord - 1; }
-
-  static DK_INLINE Words field(Words words, int j) {
-    return is_last(j) ? words >> j * kBits : words & ((1U << kBits) - 1) << j * kBits;
   }
 };
 

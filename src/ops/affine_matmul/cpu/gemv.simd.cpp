@@ -1,4 +1,6 @@
 // The product for a few tokens. Each task streams its own run of W's rows through the cache once.
+#include <type_traits>
+
 #include "ops/affine_matmul/cpu/dots.h"
 #include "platform/cpu/threads.h"
 
@@ -6,7 +8,7 @@ namespace dk::affine_matmul::DK_ISA {
 namespace {
 
 // A multiple of every step, so that x can be padded once for all of them.
-constexpr int64_t kPadding = Codes<4>::kPerStep;
+constexpr int64_t kPadding = Codes<ByteSteps>::kPerStep;
 
 // The tokens of one pass over W share this much scratch.
 constexpr int64_t kFloatsOfX = 40960;
@@ -22,9 +24,9 @@ struct Method {
   bool staged = true;  // Through load_weights, which takes every format.
 };
 
-template <int kBits>
+template <class Steps>
 Method method_for_codes(const Problem& p) {
-  using C = Codes<kBits>;
+  using C = Codes<Steps>;
   if constexpr (C::kPerStep > 32) {
     if (C::kPerStep > 1 << p.group_shift) return {C::template dot<false>, C::arrange, false};
   }
@@ -33,8 +35,10 @@ Method method_for_codes(const Problem& p) {
 
 Method method_for(const Problem& p) {
   if (p.weight.stride[1] != 1) return {};
-  if (p.bits == 4) return method_for_codes<4>(p);
-  if (p.bits == 8) return method_for_codes<8>(p);
+  // Only the wider instruction sets multiply bytes in pairs.
+  using Nibbles = std::conditional_t<(kLanes > 4), ByteSteps, FloatSteps<4>>;
+  if (p.bits == 4) return method_for_codes<Nibbles>(p);
+  if (p.bits == 8) return method_for_codes<FloatSteps<8>>(p);
   if (p.weight.dtype == DK_BFLOAT16) return {dot_elements<BFloat16>, nullptr, false};
   if (p.weight.dtype == DK_FLOAT16) return {dot_elements<Float16>, nullptr, false};
   return {.staged = p.weight.dtype != DK_FLOAT32};
@@ -46,8 +50,8 @@ class Task {
       : p_(p),
         method_(method_for(p)),
         padded_depth_(round_up(p.depth, kPadding)),
-        group_stride_(round_up(p.groups(), kLanes)),
-        x_stride_(method_.arrange != nullptr ? group_stride_ + padded_depth_ / 4 * 5
+        padded_groups_(round_up(p.groups(), kLanes)),
+        x_stride_(method_.arrange != nullptr ? 2 * padded_groups_ + padded_depth_ / 4 * 5
                                              : padded_depth_),
         pass_tokens_(
             greater<int64_t>(lesser(lesser(p.tokens, kMostPassTokens), kFloatsOfX / x_stride_), 1)),
@@ -55,8 +59,10 @@ class Task {
         staging_(arena.take(method_.staged               ? kDotRows * padded_depth_
                             : method_.arrange != nullptr ? padded_depth_
                                                          : 0)),
-        scales_(arena.take(kDotRows * group_stride_ + kLanes)),  // Loads run past the last group.
-        biases_(arena.take(kDotRows * group_stride_)),
+        groups_in_place_(is_usable_in_place(p.scales) && is_usable_in_place(p.biases)),
+        scales_(arena.take(kDotRows * padded_groups_)),
+        biases_(arena.take(kDotRows * padded_groups_)),
+        factors_(arena.take(2 * padded_groups_ + kLanes)),
         sums_(arena.take(pass_tokens_ * kBatchRows)) {}
 
   void multiply(int64_t first_row, int64_t end_row) const {
@@ -78,6 +84,11 @@ class Task {
   }
 
  private:
+  // The usual scales and biases. Others are converted first.
+  [[nodiscard]] bool is_usable_in_place(const View<2>& view) const {
+    return view.dtype == DK_BFLOAT16 && view.stride[1] == 1 && p_.groups() == padded_groups_;
+  }
+
   void load_token(int64_t token, float* to) const {
     float* plain = method_.arrange != nullptr ? staging_ : to;
     memset(plain + padded_depth_ - kPadding, 0, kPadding * sizeof(float));
@@ -91,10 +102,10 @@ class Task {
     Operands operands = {.length = method_.staged ? p_.depth : p_.row_length(),
                          .ahead = method_.staged ? 0 : kDotRows * row_bytes,
                          .x = x_,
-                         .scales = scales_,
-                         .biases = biases_,
-                         .group_stride = group_stride_,
-                         .group_shift = p_.group_shift};
+                         .groups_are_bfloat16 = groups_in_place_,
+                         .padded_groups = padded_groups_,
+                         .group_shift = p_.group_shift,
+                         .factors = factors_};
     for (int64_t i = 0; i < kDotRows; ++i) {
       const int64_t held = lesser(i, count - 1);
       operands.rows[i] = method_.staged ? staging_ + held * padded_depth_
@@ -105,30 +116,35 @@ class Task {
         load_weights(p_, row, count, column, staging_ + column, padded_depth_);
       }
     } else if (p_.bits != 0) {
-      load_groups(p_.scales, row, scales_);
-      load_groups(p_.biases, row, biases_);
+      load_groups(p_.scales, row, scales_, operands.scales);
+      load_groups(p_.biases, row, biases_, operands.biases);
     }
     return operands;
   }
 
-  DK_INLINE void load_groups(const View<2>& view, int64_t row, float* to) const {
+  DK_INLINE void load_groups(const View<2>& view, int64_t row, float* floats,
+                             const void* (&rows)[kDotRows]) const {
     const cpu::Tile tile = matrix(view, p_.rows, p_.groups()).part(row, kDotRows, 0, p_.groups());
-    load_tile(tile, to, group_stride_);
-    // The next rows, if they follow on in memory.
-    const int64_t bytes = kDotRows * p_.groups() * size_of(view.dtype);
-    for (int64_t at = 0; at < bytes; at += kCacheLine) prefetch(tile.data, 2 * bytes + at);
+    if (!groups_in_place_) load_tile(tile, floats, padded_groups_);
+    DK_UNROLL for (int64_t i = 0; i < kDotRows; ++i) {
+      const int64_t held = lesser(i, tile.rows.size - 1);
+      rows[i] = floats + held * padded_groups_;
+      if (groups_in_place_) rows[i] = tile.pointer<BFloat16>(held, 0);
+    }
   }
 
   const Problem& p_;
   Method method_;
   int64_t padded_depth_;
-  int64_t group_stride_;
+  int64_t padded_groups_;
   int64_t x_stride_;
   int64_t pass_tokens_;
   float* x_;
   float* staging_;  // Rows of W, or a token before it is arranged.
+  bool groups_in_place_;
   float* scales_;
   float* biases_;
+  float* factors_;
   float* sums_;
 };
 
@@ -139,7 +155,7 @@ int64_t task_count(const Problem& p, const Context& context) {
   const int64_t threads = cpu::thread_count(context);
   const int64_t rows_of_least = ceil_div(kLeastWeights, p.depth);
   if (p.rows < threads * rows_of_least) return ceil_div(p.rows, rows_of_least);
-  return threads * lesser<int64_t>(ceil_div(p.rows, threads * ceil_div(kAmpleWeights, p.depth)), 4);
+  return threads * lesser<int64_t>(ceil_div(p.rows, threads * ceil_div(kAmpleWeights, p.depth)), 2);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // Decode, drafts and commits: walk.h in vectors. A head's state is kept as a stored one and the
-// entries that it lacks, so a token that goes to the journal only reads the pool.
+// entries that it lacks, so a token that goes to the journal only reads the pool. Long sequences
+// are passed on to prefill.h.
 #include "ops/delta_rule/cpu/gate_rows.h"
 #include "ops/delta_rule/gates.h"
 #include "ops/mixer/cpu/passes.h"
