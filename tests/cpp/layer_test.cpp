@@ -135,8 +135,8 @@ class Layer : public DeviceTest {
     return x;
   }
 
-  // Three ops follow each other, and each has its own limit.
-  static double limit(dk_dtype dtype) { return 3 * error_limit(dtype); }
+  // In 16 bits, the roundings between the three ops pass one op's limit by themselves.
+  static double limit(dk_dtype dtype) { return (size_of(dtype) == 2 ? 3 : 1) * error_limit(dtype); }
 
   void expect_computes(const GatedDeltaLayer& layer, Model& model, int64_t batch,
                        const Integers& lengths) {

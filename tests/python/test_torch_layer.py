@@ -73,7 +73,8 @@ def test_dtypes_and_formats(device, quantization, dtype):
     x = random(device, 1, 40, HIDDEN, dtype=dtype)
     y = in_parts(layer, x, [37, 1, 2])
     assert y.dtype == dtype
-    assert error(y, oracle(layer, matrices, x)) <= 3 * LIMITS[dtype]  # See docs/development.md.
+    factor = 1 if dtype == torch.float32 else 3  # docs/development.md says why.
+    assert error(y, oracle(layer, matrices, x)) <= factor * LIMITS[dtype]
 
 
 @torch.no_grad()

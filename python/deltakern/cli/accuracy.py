@@ -16,7 +16,7 @@ _GRADIENT_LIMITS = {"float32": 1e-4, "bfloat16": 1e-2, "float16": 4e-3}
 
 def limit_of(case: Case) -> float:
     """The largest error that passes."""
-    if isinstance(case, LayerCase):  # Three ops follow each other.
+    if isinstance(case, LayerCase) and case.dtype != "float32":  # It rounds between three ops.
         return 3 * _LIMITS[case.dtype]
     return (_GRADIENT_LIMITS if case.trains else _LIMITS)[case.dtype]
 
