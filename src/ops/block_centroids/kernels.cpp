@@ -1,6 +1,7 @@
 #include "ops/block_centroids/kernels.h"
 
 #include "core/op.h"
+#include "ops/block_centroids/cpu/rows.h"
 
 namespace dk::block_centroids {
 namespace {
@@ -12,7 +13,7 @@ constexpr Row* kTable[] = {
     &row<kCudaRows>,
     &row<kCudaGeneral>,
 #endif
-    &row<kCpuGeneral>,
+    DK_CPU_ROWS(kCpuGeneral),
     &row<kReference>,
 };
 // clang-format on
@@ -30,7 +31,7 @@ constexpr Row* kTable[] = {
     &row<kCudaRows>,
     &row<kCudaGeneral>,
 #endif
-    &row<kCpuGeneral>,
+    DK_CPU_ROWS(kCpuGeneral),
     &row<kReference>,
 };
 // clang-format on

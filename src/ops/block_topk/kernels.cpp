@@ -1,6 +1,7 @@
 #include "ops/block_topk/kernels.h"
 
 #include "core/op.h"
+#include "ops/block_topk/cpu/rows.h"
 
 namespace dk::block_topk {
 namespace {
@@ -13,7 +14,7 @@ constexpr Row* kTable[] = {
     &row<kCudaTiles>,
     &row<kCudaGeneral>,
 #endif
-    &row<kCpuGeneral>,
+    DK_CPU_ROWS(kCpuGeneral),
     &row<kReference>,
 };
 // clang-format on
