@@ -11,12 +11,13 @@
 #pragma once
 
 #include "ops/delta_rule/cpu/gate_rows.h"
-#include "ops/delta_rule_backward/cpu/product.h"
 #include "ops/delta_rule_backward/cpu/schedule.h"
+#include "platform/cpu/product.h"
 #include "platform/cpu/tasks.h"
 
 namespace dk::delta_rule::backward::DK_ISA {
 
+using namespace cpu::DK_ISA;  // NOLINT(google-build-using-namespace)
 using delta_rule::DK_ISA::fill;
 
 // Some products run their vectors along the tokens, so this is at least the longest vector.

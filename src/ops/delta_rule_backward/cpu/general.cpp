@@ -7,6 +7,7 @@
 #include "ops/delta_rule_backward/cpu/rows.h"
 #include "ops/delta_rule_backward/cpu/schedule.h"
 #include "ops/delta_rule_backward/derivatives.h"
+#include "platform/cpu/doubles.h"
 
 namespace dk::delta_rule::backward {
 namespace {
@@ -160,27 +161,6 @@ void undo(const Step<double>& step, const StepGradients<double>& gradients) {
   }
 }
 
-// Calls `visit(view, offset, entry)` for each element of the tile and its place among `rows`.
-template <class Entry, class Visit>
-void for_each_element(const cpu::Tile& tile, Entry* rows, int64_t stride, Visit visit) {
-  const View<2> view{tile.data, tile.dtype, {tile.rows.stride, tile.columns.stride}};
-  for (int64_t row = 0; row < tile.rows.size; ++row) {
-    for (int64_t column = 0; column < tile.columns.size; ++column) {
-      visit(view, view.offset(row, column), rows[row * stride + column]);
-    }
-  }
-}
-
-void load(const cpu::Tile& from, double* to, int64_t stride) {
-  for_each_element(from, to, stride,
-                   [](const View<2>& view, int64_t at, double& x) { x = view.load<double>(at); });
-}
-
-void store(const cpu::Tile& to, const double* from, int64_t stride) {
-  for_each_element(to, from, stride,
-                   [](const View<2>& view, int64_t at, double x) { view.store(at, x); });
-}
-
 Method<double> method_for(const delta_rule::Problem& f) {
   return {.chunk_tokens = 1,
           .depth = f.key_dim,
@@ -190,8 +170,8 @@ Method<double> method_for(const delta_rule::Problem& f) {
           .work_size = Token::work_size(f),
           .advance = advance,
           .undo = undo,
-          .load = load,
-          .store = store};
+          .load = cpu::load_doubles,
+          .store = cpu::store_doubles};
 }
 
 size_t workspace_bytes(const Problem& p, const Context& /*context*/) {

@@ -1,12 +1,11 @@
-// Small matrix products, which do nearly all the arithmetic of the vector rows.
+// Products of matrices of floats: small ones, and large ones that are cut to fit the caches.
 #pragma once
 
 #include "platform/cpu/simd.h"
+#include "platform/cpu/tile_queue.h"
 #include "platform/cpu/upcoming.h"
 
-namespace dk::delta_rule::backward::DK_ISA {
-
-using namespace cpu::DK_ISA;  // NOLINT(google-build-using-namespace)
+namespace dk::cpu::DK_ISA {
 
 struct Rows {
   float* data;
@@ -71,6 +70,31 @@ DK_INLINE int64_t block_count(int64_t rows, int64_t columns) {
   return ceil_div<int64_t>(rows, kBlockRows) * ceil_div(columns, kBlockVectors * kLanes);
 }
 
+// Which part of a product counts. A triangular left factor must hold kBlockRows zeros beside its
+// diagonal, and anything past them.
+enum class Triangle {
+  kNone,
+  kLowerOut,  // Each row of `out` is computed at least through the vector that holds its diagonal.
+  kLowerLeft,
+  kUpperLeft,
+};
+
+// out = left right, or out += left right
+struct LargeProduct {
+  int64_t rows;
+  int64_t inner;    // At least 1.
+  int64_t columns;  // Whole vectors.
+  Left left;
+  Rows right;
+  Rows out;
+  bool adds = false;
+  Triangle triangle = Triangle::kNone;
+  bool right_transposed = false;  // `right` then has `columns` rows, each of whole vectors.
+};
+
+// Prefetches some of `queue` for each block.
+void multiply(const LargeProduct& product, TileQueue& queue);
+
 // out += the sum of weights[i * weight_stride] * rows[i] over i < count.
 void add_rows(const float* weights, int64_t weight_stride, Rows rows, int64_t count,
               int64_t columns, float* out);
@@ -78,4 +102,4 @@ void add_rows(const float* weights, int64_t weight_stride, Rows rows, int64_t co
 // Both sizes are whole vectors.
 void transpose_rows(Rows from, int64_t rows, int64_t columns, Rows to);
 
-}  // namespace dk::delta_rule::backward::DK_ISA
+}  // namespace dk::cpu::DK_ISA
