@@ -1,6 +1,7 @@
 #include "ops/linear_attention/kernels.h"
 
 #include "core/op.h"
+#include "ops/linear_attention/cpu/rows.h"
 
 namespace dk::linear_attention {
 namespace {
@@ -8,6 +9,7 @@ namespace {
 // Best first. Each device's rows end with one that takes every call.
 // clang-format off
 constexpr Row* kTable[] = {
+    DK_ATTENTION_CPU_ROWS(kCpuGeneral),
     &row<kReference>,
 };
 // clang-format on
