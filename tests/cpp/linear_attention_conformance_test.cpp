@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "deltakern/runtime.h"
 #include "support/batches.h"
 #include "support/fixture.h"
 #include "support/linear_attention_case.h"
@@ -217,8 +218,9 @@ TEST_P(LinearAttention, StrongDecay) {
 
 // float32 holds this exp(g) only to 3e-8, and that error must not add up over the tokens.
 TEST_P(LinearAttention, WeakDecayOverManyTokens) {
+  const int64_t tokens = on_cuda() && small() ? 600 : 4200;
   for (const LinearDecay decay : {LinearDecay::kLogPerToken, LinearDecay::kLogPerHead}) {
-    check_edited({DK_FLOAT32, 8, 8, {.tokens = small() ? 600 : 4096}, 1, decay}, "g = -1.0005e-4",
+    check_edited({DK_FLOAT32, 8, 8, {.tokens = tokens}, 1, decay}, "g = -1.0005e-4",
                  [](LinearAttentionCall& call) { call.g.fill(-1.0005e-4); });
   }
 }
@@ -293,6 +295,21 @@ TEST_P(LinearAttentionGradients, OptionalOnesLeftOut) {
 TEST_P(LinearAttentionGradients, ThroughTheFinalStateAlone) {
   for (const Case& spec : typical(some_tiles())) {
     check_edited(spec, "grad_o = 0", [](LinearAttentionCall& call) { call.grad_output.fill(0); });
+  }
+}
+
+// The threads decide whether one task or several add up the heads' gradients of a shared v.
+TEST_P(LinearAttentionGradients, BitsDoNotDependOnTheThreads) {
+  if (on_cuda()) GTEST_SKIP() << "it uses no host threads";
+  for (const Case& spec : {as_dragon({DK_FLOAT32, 8, 9, {.tokens = 40}, 3}),
+                           as_dragon({DK_BFLOAT16, 8, 9, {.rows = 64, .tokens = 2}, 3}),
+                           as_dragon({DK_FLOAT32, 1100, 9, {.tokens = 5}, 3})}) {
+    const LinearAttentionCall call = make(spec);
+    dk_set_num_threads(1);
+    const Outcome alone = check(call).value();
+    dk_set_num_threads(3);
+    expect_same_bits(call, "on three threads", run(call).value(), alone);
+    dk_set_num_threads(0);
   }
 }
 

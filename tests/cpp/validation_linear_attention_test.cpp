@@ -69,6 +69,29 @@ TEST_F(LinearAttentionValidation, GradientsByHand) {
   EXPECT_EQ(contents(backward_.grad_decay), (Values{40, 0}));
 }
 
+TEST_F(LinearAttentionValidation, TheShapeChoosesTheKernel) {
+  // Planning reads no data, so tensors may claim any size, at addresses far apart.
+  const auto chosen = [&](int64_t tokens, int64_t keys, int64_t values, bool has_state) {
+    int64_t offset = 0;
+    const auto claim = [&](const Shape& shape) {
+      dk_tensor* tensor = view(args_.q, offset += int64_t{1} << 32U, shape);
+      tensor->dtype = DK_FLOAT32;
+      return tensor;
+    };
+    auto args = make<dk_linear_attention_args>();
+    args.q = claim({1, tokens, 1, keys});
+    args.v = claim({1, tokens, 1, values});
+    args.o = claim({1, tokens, 1, values});
+    if (has_state) args.initial_state = args.final_state = claim({1, 1, keys, values});
+    const std::string name = deltakern::plan(args).kernel;
+    return name.substr(name.rfind('_') + 1);
+  };
+  EXPECT_EQ(chosen(1, 8192, 256, true), "recurrent");
+  EXPECT_EQ(chosen(512, 8192, 256, false), "wide");
+  EXPECT_EQ(chosen(512, 128, 128, false), "chunked");
+  EXPECT_EQ(chosen(8192, 8192, 256, false), "chunked");
+}
+
 TEST_F(LinearAttentionValidation, BadTokens) {
   args_.v = reals({1, 2, 3, 1});
   EXPECT_TRUE(refused(DK_ERROR_SHAPE, "v: expected H = 2 heads or one, got shape [1, 2, 3, 1]"));

@@ -12,7 +12,6 @@ namespace {
 
 // A segment's states take about this much, unless the checkpoints would then take more.
 constexpr int64_t kSegmentBytes = int64_t{4} << 20U;
-constexpr int64_t kLeastSegmentChunks = 8;
 
 // With this many slices of sequences, no thread count makes it pay to split a shared v's heads.
 constexpr int64_t kEnoughTasks = 64;
@@ -30,8 +29,8 @@ class Schedule {
         state_bytes_(cuts_.bytes_of(cuts_.most.keys)) {
     const int64_t chunks = std::max<int64_t>(cuts_.most_chunks, 1);
     const auto root = static_cast<int64_t>(std::sqrt(static_cast<double>(chunks)));
-    segment_ =
-        std::min(chunks, std::max({root, kSegmentBytes / state_bytes_, kLeastSegmentChunks}));
+    const int64_t fitting = std::clamp<int64_t>(kSegmentBytes / state_bytes_, 8, 64);
+    segment_ = std::min(chunks, std::max(root, fitting));
     // The state of each chunk of a segment, the checkpoints between segments, and the gradient.
     const int64_t states = chunks == 1 ? 0 : segment_ + ceil_div(chunks, segment_) - 1;
     rows_offset_ = states * state_bytes_;
