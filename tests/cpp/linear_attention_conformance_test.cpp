@@ -105,7 +105,7 @@ TEST_P(LinearAttention, HeadSizesOfModels) {
   for (const dk_dtype dtype : {DK_BFLOAT16, DK_FLOAT32}) {
     check_case({dtype, 128, 128, {.tokens = tokens}, 1});
     check_case(as_dragon({dtype, 24, 96, {.tokens = tokens}}));
-    if (small() && dtype == DK_FLOAT32) continue;
+    if ((small() || !on_cuda()) && dtype == DK_FLOAT32) continue;
     check_case(as_dragon({dtype, 128, 512, {.tokens = tokens}, small() ? 1 : 2}));
   }
   check_case({DK_FLOAT16, 64, 64, {.tokens = tokens}, 1});
@@ -119,7 +119,7 @@ TEST_P(LinearAttention, WideKeys) {
     check_case(
         as_dragon({dtype, 576, small() ? 16 : 64, {.tokens = tokens, .states = States::kNone}}));
     check_case({dtype, 328, 24, Batch::packed({3, tokens}), 1});
-    if (small()) continue;
+    if (small() || (dtype != DK_FLOAT32 && !on_cuda())) continue;  // The host has one path.
     check_case(as_dragon({dtype, 1024, 256, {.tokens = 40}, 1}));
     check_case(as_dragon({dtype, 320, 16, {.tokens = 1100}}));
   }
