@@ -173,6 +173,17 @@ TEST_P(BlockIndex, NanAndInfinityStayWhereTheyBelong) {
   }
 }
 
+TEST_P(BlockIndex, RowsPast32Bits) {
+  if (small() || !can_hold(kernel().device, size_t{16} << 30U)) {
+    GTEST_SKIP() << "it reserves 8 GiB";
+  }
+  BlockIndexCall call = make({.tokens = 9, .dtype = DK_BFLOAT16, .index_dtype = DK_INT32});
+  for (const char* name : {"keys", "q", "local"}) {
+    if (call.in.contains(name)) call.in[name].set_stride(0, (int64_t{1} << 32) + 16);
+  }
+  verify(call);
+}
+
 std::vector<KernelRow> rows_of(std::initializer_list<const char*> ops) {
   std::vector<KernelRow> rows;
   for (const char* op : ops) std::ranges::copy(kernel_rows(op), std::back_inserter(rows));

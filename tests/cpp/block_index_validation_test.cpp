@@ -76,6 +76,7 @@ TEST_F(BlockIndexValidation, Topk) {
   bad(DK_ERROR_SHAPE, "offsets: expected shape", [&](auto& a) { a.offsets = indices({0, 0}); });
   bad(DK_ERROR_VALUE, "at most 2^56", [&](auto& a) { a.offsets = indices({INT64_MAX}); });
   bad(DK_ERROR_VALUE, "scale: expected a finite", [&](auto& a) { a.scale = &infinity; });
+  bad(DK_ERROR_VALUE, "in float32's range", [](auto& a) { a.distance_penalty = 1e39; });
   bad(DK_ERROR_VALUE, "distance_penalty: expected a", [](auto& a) { a.distance_penalty = NAN; });
   bad(DK_ERROR_VALUE, "flags: expected", [](auto& a) { a.flags = 4; });
   bad(DK_ERROR_SHAPE, "expected K <= N = 1", [](auto& a) { a.flags = DK_TOPK_FILL_FUTURE; });

@@ -46,7 +46,7 @@ DK_INLINE void for_each_segment(const Problem& p, int64_t first, int64_t job, Ac
 // Passes on a NaN from either side.
 template <class Real>
 DK_INLINE Real maximum(Real a, Real b) {
-  return a > b || a != a ? a : b;
+  return a > b || a != a ? a : b;  // NOLINT(misc-redundant-expression)
 }
 
 // The zeros that fill up a block of `count` keys.

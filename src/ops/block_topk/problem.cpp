@@ -1,5 +1,6 @@
 #include "ops/block_topk/problem.h"
 
+#include <cfloat>
 #include <cmath>
 
 #include "core/arguments.h"
@@ -9,7 +10,9 @@ namespace dk::block_topk {
 namespace {
 
 double finite(const char* name, double value) {
-  if (!std::isfinite(value)) fail(DK_ERROR_VALUE, name, ": expected a finite number, got ", value);
+  if (!(std::abs(value) <= FLT_MAX)) {
+    fail(DK_ERROR_VALUE, name, ": expected a finite number in float32's range, got ", value);
+  }
   return value;
 }
 

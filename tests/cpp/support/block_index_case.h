@@ -39,7 +39,7 @@ struct BlockIndexCase {
 // Tensors go by their names in the ABI. All outputs but the state are in `gradients`.
 class BlockIndexCall : public Call {
  public:
-  BlockIndexCall(std::string op, const BlockIndexCase& spec);
+  BlockIndexCall(std::string op, const BlockIndexCase& given);
 
   [[nodiscard]] std::unique_ptr<Call> clone() const override;
   [[nodiscard]] Entry bind(Placer& placer) const override;
