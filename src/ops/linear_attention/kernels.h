@@ -11,6 +11,7 @@ struct Op;
 namespace dk::linear_attention {
 
 extern const Kernel<Problem> kReference;
+extern const Kernel<Problem> kCudaRecurrent;
 
 // The op's name and table, for dispatch.
 extern Op op;

@@ -1,0 +1,248 @@
+// The general CUDA kernel: the recurrence, token by token, in fp32.
+//
+// A block keeps a tile of one head's state in registers. In each round, every warp stages one token,
+// all step through those tokens, and every warp sums one token's outputs. An output is a sum of
+// terms, one for each tile along the depth. A block takes several in turn; where that would leave
+// SMs idle they are dealt out to parts, which a second launch adds in order.
+#include <cstdint>
+
+#include "ops/linear_attention/cuda/common.h"
+#include "ops/linear_attention/cuda/recurrent_tile.cuh"
+#include "ops/linear_attention/kernels.h"
+#include "platform/cuda/device.h"
+#include "platform/cuda/launch.cuh"
+#include "platform/cuda/sequences.cuh"
+
+namespace dk::linear_attention {
+namespace recurrent {
+namespace {
+
+constexpr int kBlocksPerMultiprocessor = 3;
+
+struct Plan {
+  Plan(const Problem& p, const Context& context, const Job& job)
+      : width_tiles(ceil_div<int64_t>(job.width, kWidth)),
+        depth_tiles(ceil_div<int64_t>(job.depth, kDepth)),
+        summed_heads(p.heads / job.out_heads),
+        terms(job.scan_count * summed_heads * depth_tiles),
+        outputs(p.sequences.batch * p.sequences.tokens * job.out_heads * job.width),
+        sums(static_cast<float*>(context.workspace)) {
+    const int64_t columns = p.sequences.count * job.out_heads * width_tiles;
+    const int64_t room =
+        int64_t{kBlocksPerMultiprocessor} * cuda::device_info(context.device.index).multiprocessors;
+    if (!context.invariant && columns > 0 && columns < room) parts = lesser(terms, room / columns);
+    tasks = columns * parts;
+  }
+
+  int64_t width_tiles, depth_tiles, summed_heads, terms;
+  int64_t outputs;
+  float* sums;  // [part, position, head, channel], if there are several terms
+  int64_t parts = 1;
+  int64_t tasks = 0;
+};
+
+struct Shared {
+  Token round[kWarps];
+  Term term;  // In registers it would crowd out the state.
+};
+
+__device__ __forceinline__ Term find_term(const Problem& p, const Job& job, const Plan& plan,
+                                          int64_t task, int64_t turn, int32_t* error_flag) {
+  const int64_t row = task / plan.width_tiles;
+  const int64_t part = row % plan.parts;
+  const int64_t index = part + turn * plan.parts;
+  const int64_t tile = index / plan.depth_tiles;
+  Term term;
+  term.n = row / plan.parts / job.out_heads;
+  term.sequence = cuda::fetch_sequence(p.sequences, term.n);
+  cuda::report_faults(term.sequence, error_flag);
+  term.scan = tile < plan.summed_heads ? 0 : 1;
+  term.reverse = job.scans[term.scan].reverse;
+  term.out_head = row / plan.parts % job.out_heads;
+  term.head = term.out_head + tile - term.scan * plan.summed_heads;
+  term.first_row = index % plan.depth_tiles * kDepth;
+  term.first_column = task % plan.width_tiles * kWidth;
+  term.rows = static_cast<int>(lesser<int64_t>(kDepth, job.depth - term.first_row));
+  term.columns = static_cast<int>(lesser<int64_t>(kWidth, job.width - term.first_column));
+  const int64_t position = term.sequence.batch * p.sequences.tokens + term.sequence.begin;
+  const int64_t first = (position * job.out_heads + term.out_head) * job.width + term.first_column;
+  term.sums = plan.terms == 1 ? nullptr : plan.sums + part * plan.outputs + first;
+  term.continues = turn > 0;
+  term.is_last = index + plan.parts >= plan.terms;
+  term.completes = term.is_last && plan.parts == 1;
+  return term;
+}
+
+// By one warp.
+__device__ __forceinline__ void emit(const Job& job, const Term& term, const Token& token,
+                                     int64_t at) {
+#pragma unroll 1
+  for (auto j = static_cast<int>(threadIdx.x % kWarpSize); j < term.columns; j += kWarpSize) {
+    float sum = 0;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) {
+      if (warp * 2 * kRows < term.rows) sum += token.reads[warp][j];
+    }
+    sum *= job.scans[term.scan].read_scale;
+    const int64_t kept = (at - term.sequence.begin) * job.out_heads * job.width + j;
+    if (term.continues) sum += term.sums[kept];
+    if (term.completes) {
+      job.out.store(job.out.offset(term.sequence.batch, at, term.out_head, term.first_column + j),
+                    sum);
+    } else {
+      term.sums[kept] = sum;
+    }
+  }
+}
+
+template <bool kHistory>
+__device__ __forceinline__ void add_term(const Problem& p, const Job& job, const Term& term) {
+  const Scan& scan = job.scans[term.scan];
+  const int64_t batch = term.sequence.batch;
+  const auto warp = static_cast<int>(threadIdx.x / kWarpSize);
+  const bool decays_last = p.decay_last != scan.reverse;
+  Token* round = cuda::dynamic_shared<Shared>()->round;
+  TokenBits bits;
+  StateShare state(term);
+  bits.fetch(p, scan, term, warp);
+  if (scan.from) state.load<false>(scan.from, term.n, term.head);
+
+  for (int64_t first = 0; first < term.sequence.length; first += kWarps) {
+    const auto steps = static_cast<int>(lesser<int64_t>(kWarps, term.sequence.length - first));
+    if (warp < steps) bits.stage(p, scan, round[warp]);
+    bits.fetch(p, scan, term, first + kWarps + warp);
+    __syncthreads();
+#pragma unroll 1
+    for (int i = 0; i < steps && warp * 2 * kRows < term.rows; ++i) {
+      Token& token = round[i];
+      const bool has_history = kHistory && scan.history;
+      if (has_history && !scan.reverse) {
+        state.store(scan.history, batch, term.token(first + i), term.head);
+      }
+      if (!decays_last) state.decay(token.gamma);
+      if (!p.strict) state.write(token);
+      state.read(token);
+      if (p.strict) state.write(token);
+      if (decays_last) state.decay(token.gamma);
+      if (has_history && scan.reverse) {
+        state.load<true>(scan.history, batch, term.token(first + i), term.head);
+      }
+    }
+    __syncthreads();
+    if (warp < steps) emit(job, term, round[warp], term.token(first + warp));
+  }
+  if (scan.to) state.store(scan.to, term.n, term.head);
+}
+
+__device__ __forceinline__ void zero_history_gaps(const Problem& p) {
+  const View<5>& all = p.history;
+#pragma unroll 1
+  for (int64_t head = 0; head < p.heads; ++head) {
+    const View<4> one = {static_cast<char*>(all.data) + all.offset(0, 0, head) * size_of(all.dtype),
+                         all.dtype,
+                         {0, all.stride[1], all.stride[3], all.stride[4]}};
+    cuda::zero_gaps(p.sequences, one, p.key_dim, p.value_dim);
+  }
+}
+
+template <bool kHistory>
+__global__ void __launch_bounds__(kThreads, kHistory ? 2 : kBlocksPerMultiprocessor)
+    recurrent_kernel(const __grid_constant__ Problem p, const __grid_constant__ Job job,
+                     const __grid_constant__ Plan plan, int32_t* error_flag) {
+  cuda::wait_for_previous_grid();
+  Term& term = cuda::dynamic_shared<Shared>()->term;
+  for (int64_t task = blockIdx.x; task < plan.tasks; task += gridDim.x) {
+    for (int64_t turn = 0, more = 1; more != 0; ++turn) {
+      if (threadIdx.x == 0) term = find_term(p, job, plan, task, turn, error_flag);
+      __syncthreads();
+      if (!term.sequence.padding) add_term<kHistory>(p, job, term);
+      more = term.is_last ? 0 : 1;
+      __syncthreads();
+    }
+  }
+  cuda::zero_gaps(p.sequences, job.out, job.out_heads, job.width);
+  if (kHistory && p.history && p.sequences.cu_seqlens) zero_history_gaps(p);
+}
+
+// A block takes 32 outputs, and each of its warps some of the parts.
+__global__ void __launch_bounds__(kThreads)
+    add_parts_kernel(const __grid_constant__ Sequences sequences, const __grid_constant__ Job job,
+                     const __grid_constant__ Plan plan) {
+  cuda::wait_for_previous_grid();
+  float* shares = cuda::dynamic_shared<float>();
+  for (int64_t first = int64_t{blockIdx.x} * kWarpSize; first < plan.outputs;
+       first += int64_t{gridDim.x} * kWarpSize) {
+    const int64_t output = first + threadIdx.x % kWarpSize;
+    const int64_t row = output / job.width;
+    const int64_t position = row / job.out_heads;
+    const bool exists = output < plan.outputs && is_in_sequence(sequences, position);
+    float sum = 0;
+#pragma unroll 8
+    for (int64_t part = threadIdx.x / kWarpSize; part < (exists ? plan.parts : 0); part += kWarps) {
+      sum += plan.sums[part * plan.outputs + output];
+    }
+    shares[threadIdx.x] = sum;
+    __syncthreads();
+    if (exists && threadIdx.x < kWarpSize) {
+      for (int warp = 1; warp < kWarps; ++warp) sum += shares[warp * kWarpSize + threadIdx.x];
+      job.out.store(job.out.offset(position / sequences.tokens, position % sequences.tokens,
+                                   row % job.out_heads, output % job.width),
+                    sum);
+    }
+    __syncthreads();
+  }
+}
+
+Job forward_job(const Problem& p) {
+  return {.scans = {{.reader = p.q,
+                     .writer = p.k,
+                     .value = p.v,
+                     .from = p.initial_state,
+                     .to = p.final_state,
+                     .history = p.history,
+                     .read_scale = static_cast<float>(p.scale)}},
+          .out = p.o,
+          .out_heads = p.heads,
+          .depth = p.key_dim,
+          .width = p.value_dim};
+}
+
+}  // namespace
+
+size_t workspace_bytes(const Problem& p, const Context& context, const Job& job) {
+  const Plan plan(p, context, job);
+  return plan.terms == 1 ? 0 : plan.parts * plan.outputs * sizeof(float);
+}
+
+void run(const Problem& p, const Context& context, const Job& job) {
+  const Plan plan(p, context, job);
+  const cuda::LaunchShape shape = {lesser(greater<int64_t>(plan.tasks, 1), cuda::kMaxGridX),
+                                   kThreads, sizeof(Shared), /*overlap=*/true};
+  if (job.scans[job.scan_count - 1].history) {
+    cuda::launch<recurrent_kernel<true>>(context, shape, p, job, plan, context.error_flag);
+  } else {
+    cuda::launch<recurrent_kernel<false>>(context, shape, p, job, plan, context.error_flag);
+  }
+  if (plan.parts == 1) return;
+  const int64_t blocks = lesser(ceil_div<int64_t>(plan.outputs, kWarpSize), cuda::kMaxGridX);
+  without_fallback([&] {
+    cuda::launch<add_parts_kernel>(
+        context, {blocks, kThreads, kThreads * sizeof(float), /*overlap=*/true}, p.sequences, job,
+        plan);
+  });
+}
+
+}  // namespace recurrent
+
+constinit const Kernel<Problem> kCudaRecurrent = {
+    .name = "cuda_recurrent",
+    .backend = Backend::kCuda,
+    .general = true,
+    .workspace_bytes =
+        [](const Problem& p, const Context& context) {
+          return recurrent::workspace_bytes(p, context, recurrent::forward_job(p));
+        },
+    .run = [](const Problem& p,
+              const Context& context) { recurrent::run(p, context, recurrent::forward_job(p)); }};
+
+}  // namespace dk::linear_attention

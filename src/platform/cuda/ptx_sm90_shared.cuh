@@ -1,0 +1,43 @@
+// wgmma with both operands in shared memory. tests/emulator has a stand-in.
+#pragma once
+
+#include <cstdint>
+
+#include "platform/cuda/ptx_sm90.cuh"
+
+namespace dk::cuda {
+
+// d (64xN) = a (64x16) * b (16xN) + (accumulate ? d : 0), in bf16. a and b are descriptors. Each
+// one's rows in memory run along the 16, or along its other side if it is transposed.
+template <bool kTransposeA, bool kTransposeB, int kEighths>
+__device__ __forceinline__ void wgmma_shared(float (&d)[kEighths][4], uint64_t a, uint64_t b,
+                                             bool accumulate) {
+#define DK_D4(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
+#define DK_D16(i) DK_D4(i), DK_D4((i) + 1), DK_D4((i) + 2), DK_D4((i) + 3)
+#define DK_INPUTS "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{kTransposeA}), "n"(int{kTransposeB})
+  if constexpr (kEighths == 8) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %34, 0;"
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7,"
+        "%8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23,"
+        "%24, %25, %26, %27, %28, %29, %30, %31}, %32, %33, p, 1, 1, %35, %36; }"
+        : DK_D16(0), DK_D16(4)
+        : DK_INPUTS);
+  } else {
+    static_assert(kEighths == 16);
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %66, 0;"
+        "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7,"
+        "%8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23,"
+        "%24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39,"
+        "%40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55,"
+        "%56, %57, %58, %59, %60, %61, %62, %63}, %64, %65, p, 1, 1, %67, %68; }"
+        : DK_D16(0), DK_D16(4), DK_D16(8), DK_D16(12)
+        : DK_INPUTS);
+  }
+#undef DK_INPUTS
+#undef DK_D16
+#undef DK_D4
+}
+
+}  // namespace dk::cuda
