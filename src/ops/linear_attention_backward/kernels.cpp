@@ -10,6 +10,10 @@ namespace {
 // clang-format off
 constexpr Row* kTable[] = {
 #ifdef DK_WITH_CUDA
+#ifdef DK_WITH_SM90
+    &row<kCudaHopper>,
+#endif
+    &row<kCudaChunked>,
     &row<kCudaRecurrent>,
 #endif
     DK_ATTENTION_CPU_ROWS(kCpuGeneral),

@@ -11,6 +11,8 @@ struct Op;
 namespace dk::linear_attention::backward {
 
 extern const Kernel<Problem> kReference;
+extern const Kernel<Problem> kCudaHopper;
+extern const Kernel<Problem> kCudaChunked;
 extern const Kernel<Problem> kCudaRecurrent;
 
 // The op's name and table, for dispatch.

@@ -1,4 +1,5 @@
-// wgmma with both operands in shared memory. tests/emulator has a stand-in.
+// wgmma with both operands in shared memory, and the store that puts a result there.
+// tests/emulator has a stand-in for each.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +7,14 @@
 #include "platform/cuda/ptx_sm90.cuh"
 
 namespace dk::cuda {
+
+// The inverse of load_matrices<false>.
+__device__ __forceinline__ void store_matrices(void* row, const uint32_t (&m)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+      : "memory");
+}
 
 // d (64xN) = a (64x16) * b (16xN) + (accumulate ? d : 0), in bf16. a and b are descriptors. Each
 // one's rows in memory run along the 16, or along its other side if it is transposed.

@@ -59,7 +59,7 @@ struct WarpgroupMma {
     (pin_all(results), ...);
   }
 
- private:
+ protected:
   template <class Tile>
   static __device__ __forceinline__ void pin_all(Tile& tile) {
 #pragma unroll

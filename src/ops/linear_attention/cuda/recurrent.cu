@@ -1,9 +1,9 @@
 // The general CUDA kernel: the recurrence, token by token, in fp32.
 //
-// A block keeps a tile of one head's state in registers. In each round, every warp stages one token,
-// all step through those tokens, and every warp sums one token's outputs. An output is a sum of
-// terms, one for each tile along the depth. A block takes several in turn; where that would leave
-// SMs idle they are dealt out to parts, which a second launch adds in order.
+// A block keeps a tile of one head's state in registers. In each round, every warp stages one
+// token, all step through those tokens, and every warp sums one token's outputs. An output is a sum
+// of terms, one for each tile along the depth. A block takes several in turn; where that would
+// leave SMs idle they are dealt out to parts, which a second launch adds in order.
 #include <cstdint>
 
 #include "ops/linear_attention/cuda/common.h"
@@ -226,9 +226,9 @@ void run(const Problem& p, const Context& context, const Job& job) {
   if (plan.parts == 1) return;
   const int64_t blocks = lesser(ceil_div<int64_t>(plan.outputs, kWarpSize), cuda::kMaxGridX);
   without_fallback([&] {
-    cuda::launch<add_parts_kernel>(
-        context, {blocks, kThreads, kThreads * sizeof(float), /*overlap=*/true}, p.sequences, job,
-        plan);
+    cuda::launch<add_parts_kernel>(context,
+                                   {blocks, kThreads, kThreads * sizeof(float), /*overlap=*/true},
+                                   p.sequences, job, plan);
   });
 }
 

@@ -31,7 +31,7 @@ struct Term {
   int64_t out_head;
   bool reverse;
   bool continues;  // Earlier terms have left sums.
-  bool is_last;  // Of its block
+  bool is_last;    // Of its block
   bool completes;  // There are no other parts either.
 
   [[nodiscard]] __device__ __forceinline__ int64_t token(int64_t step) const {
@@ -67,7 +67,7 @@ class StateShare {
     };
     const bool converted = visit(
         view, view.offset(index..., term_.first_row, term_.first_column),
-        [&]<class T>(const T* at, float (&row)[kColumns]) {
+        [&]<class T>(const T* at, float(&row)[kColumns]) {
           const auto stored = cuda::Vector<T, kColumns>::load(at);
 #pragma unroll
           for (int j = 0; j < kColumns; ++j) take(row[j], stored[j]);
@@ -85,7 +85,7 @@ class StateShare {
   __device__ __forceinline__ void store(const View<kRank>& view, Index... index) {
     visit(
         view, view.offset(index..., term_.first_row, term_.first_column),
-        []<class T>(T* at, float (&row)[kColumns]) {
+        []<class T>(T* at, float(&row)[kColumns]) {
           cuda::Vector<T, kColumns>::pack(row).store_global(at);
         },
         [&](int64_t at, float element) {
@@ -171,11 +171,12 @@ class StateShare {
 // A token's inputs on their way from memory, across a warp.
 class TokenBits {
  public:
-  __device__ __forceinline__ void fetch(const Problem& p, const Scan& scan, const Term& term, int64_t step) {
+  __device__ __forceinline__ void fetch(const Problem& p, const Scan& scan, const Term& term,
+                                        int64_t step) {
     if (step >= term.sequence.length) return;
     const int64_t batch = term.sequence.batch;
     const int64_t token = term.token(step);
-    const auto fetch_row = [&]<int kCount>(uint32_t (&bits)[kCount], const View<4>& view,
+    const auto fetch_row = [&]<int kCount>(uint32_t(&bits)[kCount], const View<4>& view,
                                            int64_t first, int count) {
       const int64_t at = view.offset(batch, token, term.head, first + lane());
 #pragma unroll

@@ -1,11 +1,20 @@
 // Stands in for src/platform/cuda/ptx_sm90_shared.cuh. It reads a at once, and b when waited for.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "platform/cuda/ptx_sm90.cuh"
 
 namespace dk::cuda {
+
+inline void store_matrices(void* row, const uint32_t (&m)[4]) {
+  require_shared(row, 16, 16);
+  const auto* lanes = emulator::exchange(std::to_array(m)) + emulator::lane() % 8 * 4;
+  for (int pair = 0; pair < 4; ++pair) {
+    static_cast<uint32_t*>(row)[pair] = lanes[pair][emulator::lane() / 8];
+  }
+}
 
 DK_UNCHECKED inline void read_left_operand(PendingProduct& product, uint64_t a, bool transposed) {
   const uint32_t start = (a & 0x3fffU) * 16;

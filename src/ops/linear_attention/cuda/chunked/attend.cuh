@@ -1,0 +1,150 @@
+// The outputs of a chunk, given its checkpoint. Chunks are then independent. Row by row,
+//
+//     O = scale (reach Q S + (mask Q K^T) V)     in reverse, dV = remain K dS' + scale (mask K Q^T)
+//     dO
+//
+// A task takes kTokens value channels, and a step for each head that shares them.
+#pragma once
+
+#include "ops/linear_attention/cuda/chunked/pipeline.cuh"
+
+namespace dk::linear_attention::chunked {
+
+// Fills in where step.chunk lies. Returns false if that number belongs to no sequence.
+template <int kTokens>
+__device__ __forceinline__ bool find_chunk(const Job& job, Step& step) {
+  const Sequences& sequences = job.p.sequences;
+  const int64_t n = sequences.sequence_of_tile(step.chunk, kTokens);
+  const auto index = static_cast<int>(step.chunk - sequences.first_tile(n, kTokens));
+  step.place(job, cuda::fetch_sequence(sequences, n), index, kTokens);
+  return step.rows > 0;
+}
+
+template <class Platform, bool kReverse>
+struct Attention {
+  static constexpr int kTokens = Platform::kTokens;
+  static constexpr int kPanels = kTokens / kPanelColumns;
+  using Mma = typename Platform::Mma;
+
+  static __device__ __forceinline__ void load(const Job& job, const Step& step,
+                                              Loader<Platform>& loader) {
+#pragma unroll 1
+    for (int key = 0; key < job.keys; key += kPanelColumns) {
+      loader.tokens(kReverse ? kK : kQ, step, key);
+      if (!job.p.key_is_query) loader.tokens(kReverse ? kQ : kK, step, key);
+      loader.checkpoint(kReverse, step, key, step.value, /*is_band=*/true);
+    }
+#pragma unroll 1
+    for (int i = 0; i < kPanels; ++i) {
+      loader.tokens(kReverse ? kGradO : kV, step, step.value + i * kPanelColumns);
+    }
+  }
+
+  static __device__ __forceinline__ void work(Workbench<Platform>& bench, Steps<Platform>& steps) {
+    const Job& job = bench.job;
+    cuda::Accumulator<kTokens> out = {};
+    const auto take_step = [&](const Step& step, Decays<kTokens>& decays) {
+      add_head(bench, step, decays, out);
+      if (!step.is_last) return;
+      const int head = job.out_heads == 1 ? 0 : step.head;
+#pragma unroll
+      for (int i = 0; i < kPanels; ++i) {
+        bench.store(panel_of(out, i), bench.scratch(i), job.out,
+                    {step.batch, step.token, head, step.value + i * kPanelColumns}, step.rows,
+                    job.values);
+      }
+    };
+    while (!steps.take(take_step)) {
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ void add_head(Workbench<Platform>& bench, const Step& step,
+                                                  Decays<kTokens>& decays,
+                                                  cuda::Accumulator<kTokens>& out) {
+    const Job& job = bench.job;
+    const int row = 16 * bench.warp;
+    cuda::Accumulator<kTokens> scores = {};
+    cuda::Accumulator<kTokens> read = {};
+    int key = 0;
+#pragma unroll 1
+    do {
+      const int readers = bench.acquire();
+      const int writers = bench.acquire_other(readers);
+      const int state = bench.acquire();
+      bench.receive(step);
+      Mma::begin(scores, read);
+      Mma::template product<false, false, kPanelColumns>(scores, bench.panel(readers), row,
+                                                         bench.panel(writers), true);
+      Mma::template product<false, true, kPanelColumns>(
+          read, bench.panel(readers), row, reinterpret_cast<Band<kTokens>&>(bench.panel(state)),
+          true);
+      Mma::commit();
+      Mma::template wait<0>(scores, read);
+      bench.release_both(readers, writers);
+      bench.release(state);
+      key += kPanelColumns;
+    } while (key < job.keys);
+
+    const RowFactors factors(kReverse ? decays.remain() : decays.reach(), bench.warp,
+                             kReverse ? 1 : job.scale);
+    out = cuda::Accumulator<kTokens>::generate(
+        [&](int j, int i) { return out.x[j][i] + factors.x[i / 2] * read.x[j][i]; });
+    auto weights =
+        Mask<kTokens, kReverse>(decays, bench.warp, job.scale, job.p.strict).apply(scores);
+    int values[kPanels];
+#pragma unroll
+    for (int& slot : values) slot = bench.acquire();
+    bench.receive(step);
+    Mma::begin(out, weights);
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i) {
+      Mma::template times<true>(panel_of(out, i), weights, bench.panel(values[i]));
+    }
+    Mma::commit();
+    Mma::template wait<0>(out);
+#pragma unroll
+    for (const int slot : values) bench.release(slot);
+  }
+};
+
+template <class Platform>
+struct AttendProgram {
+  static constexpr int kTokens = Platform::kTokens;
+
+  static void launch(const Job& job, const Context& context) {
+    const int value_tiles = ceil_div(job.values, kTokens);
+    launch_program<Platform>(job, context,
+                             AttendProgram{job.chunks * job.heads * value_tiles, value_tiles});
+  }
+
+  __device__ __forceinline__ void handle_unused(const Job& job) const { handle_unused_rows(job); }
+
+  template <class Function>
+  __device__ __forceinline__ void for_steps(const Job& job, Function function) const {
+    for (auto task = static_cast<int>(blockIdx.x); task < tasks; task += gridDim.x) {
+      Step step = {};
+      step.kind = Step::kAttend;
+      step.is_last = true;
+      step.value = task % value_tiles * kTokens;
+      step.head = task / value_tiles % job.heads;
+      step.chunk = task / value_tiles / job.heads;
+      if (find_chunk<kTokens>(job, step)) function(step);
+    }
+  }
+
+  __device__ __forceinline__ void load(const Job& job, const Step& step,
+                                       Loader<Platform>& loader) const {
+    Attention<Platform, false>::load(job, step, loader);
+  }
+
+  __device__ __forceinline__ void work(Workbench<Platform>& bench, Steps<Platform>& steps,
+                                       int /*kind*/) const {
+    Attention<Platform, false>::work(bench, steps);
+  }
+
+  int tasks;
+  int value_tiles;
+};
+
+}  // namespace dk::linear_attention::chunked
