@@ -198,14 +198,18 @@ def test_bad_calls():
 
 
 @pytest.mark.parametrize("quantization", [None, (4, 32)])
-@torch.no_grad()
 def test_it_compiles_whole(device, quantization):
     layer, matrices = build(device, quantization, sizes=WIDE)
     x, state = random(device, 1, 6, HIDDEN), layer.make_state()
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
-    y = torch.cat([compiled(part.clone(), state) for part in x.split(3, dim=1)], dim=1)
+    with torch.no_grad():
+        y = torch.cat([compiled(part.clone(), state) for part in x.split(3, dim=1)], dim=1)
     assert_close(y, oracle(layer, matrices, x))
+    if quantization is None:
+        weight = layer.in_proj_z.weight
+        found, expected = (torch.autograd.grad(f(x).sum(), weight)[0] for f in (compiled, layer))
+        assert_close(found, expected)
 
 
 @pytest.mark.parametrize("quantization", [None, (4, 64)])
