@@ -11,6 +11,10 @@ namespace {
 constexpr Row* kTable[] = {
 #ifdef DK_WITH_CUDA
 #ifdef DK_WITH_SM90
+    &row<kCudaHopperWide>,
+#endif
+    &row<kCudaWide>,
+#ifdef DK_WITH_SM90
     &row<kCudaHopper>,
 #endif
     &row<kCudaChunked>,

@@ -10,6 +10,8 @@ struct Op;
 
 namespace dk::linear_attention::backward {
 
+extern const Kernel<Problem> kCudaHopperWide;
+extern const Kernel<Problem> kCudaWide;
 extern const Kernel<Problem> kReference;
 extern const Kernel<Problem> kCudaHopper;
 extern const Kernel<Problem> kCudaChunked;

@@ -1,0 +1,150 @@
+// What both kernels of a Product share: its jobs, their steps, and the way out for their sums.
+#pragma once
+
+#include <cstdint>
+
+#include "ops/linear_attention/cuda/wide/product.h"
+#include "platform/cuda/tiles.cuh"
+
+namespace dk::linear_attention::wide {
+
+using Square = cuda::SharedTile<BFloat16, kSide, kSide>;
+
+struct Range {
+  int begin = 0;
+  int end = 0;
+};
+
+// One tile of one part.
+struct Job {
+  // `turn` rotates the rows, so that a block's jobs are not all the deep ones of a triangle.
+  __device__ __forceinline__ Job(const Product& p, unsigned index, unsigned turn) {
+    const unsigned matrix = index / p.tiles / p.parts;
+    auto tile = static_cast<int>(index % p.tiles);
+    part = static_cast<int>(index / p.tiles % p.parts);
+    head = static_cast<int>(matrix % p.chunks.heads);
+    chunk = p.chunks[static_cast<int>(matrix / p.chunks.heads)];
+    if (p.triangular) {
+      for (; tile * p.tile_columns > row; row += kTileRows) tile -= row / p.tile_columns + 1;
+      column = tile * p.tile_columns;
+    } else {
+      row = static_cast<int>((tile + turn) % p.row_tiles) * kTileRows;
+      column = tile / p.row_tiles * p.tile_columns;
+    }
+    rows =
+        (p.out.rows == Rows::kKeys ? static_cast<int>(p.out.tensor.size[1]) : chunk.length) - row;
+    columns = static_cast<int>(p.out.tensor.size[3]) - column;
+    if (p.triangular) columns = lesser(columns, row + kTileRows - column);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Range depth_of(const Product& p,
+                                                          const Term& term) const {
+    if (!term.a || chunk.length == 0 || rows <= 0 || term.skipped.include(chunk)) return {};
+    if (term.depth == Depth::kChannels) {
+      const auto channels = static_cast<int>(term.a.tensor.size[3]);
+      if (p.parts == 1) return {0, channels};
+      return {part * p.part_depth, lesser(channels, (part + 1) * p.part_depth)};
+    }
+    return {term.depth == Depth::kLaterTokens ? row : 0, term.depth == Depth::kEarlierTokens
+                                                             ? lesser(chunk.length, row + kTileRows)
+                                                             : chunk.length};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ cuda::BoxOrigin corner(const Product& p) const {
+    return p.out.origin(chunk, head, row, column, part);
+  }
+
+  Chunk chunk;
+  int head, part;
+  int row = 0, column;
+  int rows, columns;  // From there to the matrix's edges
+};
+
+// Finds the squares of one side of a term.
+class Squares {
+ public:
+  static __device__ __forceinline__ Squares left(const Term& term, const Job& job) {
+    return {term.a, job, job.row, term.form == Form::kAtB};
+  }
+  static __device__ __forceinline__ Squares right(const Term& term, const Job& job) {
+    return {term.b, job, job.column, term.form != Form::kABt};
+  }
+
+  // The square `index` of the tile's rows or columns.
+  [[nodiscard]] __device__ __forceinline__ cuda::BoxOrigin at(int plane, int index,
+                                                              int depth) const {
+    const int across = first_ + index * kSide;
+    return {origin_.batch + plane * batches_, origin_.token + (sums_rows_ ? depth : across),
+            origin_.head, sums_rows_ ? across : depth};
+  }
+
+ private:
+  __device__ __forceinline__ Squares(const Matrix& matrix, const Job& job, int first,
+                                     bool sums_rows)
+      : origin_(matrix.origin(job.chunk, job.head)),
+        batches_(matrix.batches),
+        first_(first),
+        sums_rows_(sums_rows) {}
+
+  cuda::BoxOrigin origin_;
+  int batches_, first_;
+  bool sums_rows_;
+};
+
+// Whether rows of `out` can be written 16 bytes at a time, from a Strip of the same dtype.
+inline bool takes_whole_pieces(const Matrix& out) {
+  return out.tensor.view.dtype != DK_FLOAT16 && out.tensor.is_addressable() &&
+         out.tensor.size[3] % 8 == 0;
+}
+
+// 16 rows of sums on their way out, as bf16 or float.
+template <class T>
+using Strip = cuda::SharedTile<T, 16, 256 / sizeof(T)>;
+
+// Writes the Strip's width of `sums`, from column `first`.
+template <int kColumns>
+__device__ __forceinline__ void fill(Strip<float>& strip, const cuda::Accumulator<kColumns>& sums,
+                                     int first) {
+  const cuda::FragmentPlace place = {cuda::fresh_lane()};
+#pragma unroll
+  for (int i = 0; i < Strip<float>::kColumns / 4; ++i) {
+    cuda::Vector<float, 2>::pack(sums.x[first / 8 + i / 2] + i % 2 * 2)
+        .store(strip.at(place.row + i % 2 * 8, i / 2 * 8 + place.column));
+  }
+}
+
+template <int kColumns>
+__device__ __forceinline__ void fill(Strip<BFloat16>& strip,
+                                     const cuda::RegisterTile<BFloat16, kColumns>& sums) {
+  const cuda::FragmentPlace place = {cuda::fresh_lane()};
+#pragma unroll
+  for (int i = 0; i < kColumns / 4; ++i) {
+    *reinterpret_cast<uint32_t*>(strip.at(place.row + i % 2 * 8, i / 2 * 8 + place.column)) =
+        sums.x[i / 4][i % 4];
+  }
+}
+
+// A warp copies at most `rows` and `columns` of its Strip to `at`.
+template <class T>
+__device__ __forceinline__ void drain(Strip<T>& strip, const Matrix& out, bool whole_pieces,
+                                      cuda::BoxOrigin at, int rows, int columns) {
+  constexpr int kColumns = Strip<T>::kColumns;
+  const View<4>& view = out.tensor.view;
+  const int64_t corner = view.offset(at.batch, at.token, at.head, at.channel);
+  const int width = whole_pieces ? cuda::kVectorSize<T> : 1;
+  const int end = lesser(rows, 16) * kColumns;
+#pragma unroll 1
+  for (int i = cuda::fresh_lane() * width; i < end; i += cuda::kWarpSize * width) {
+    const int row = i / kColumns;
+    const int column = i % kColumns;
+    if (column >= columns) continue;
+    const int64_t to = corner + view.offset(0, row, 0, column);
+    if (whole_pieces) {
+      cuda::Vector<T>::load(strip.at(row, column)).store_global(static_cast<T*>(view.data) + to);
+    } else {
+      view.store(to, to_float(*strip.at(row, column)));
+    }
+  }
+}
+
+}  // namespace dk::linear_attention::wide

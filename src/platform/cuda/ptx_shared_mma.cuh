@@ -1,0 +1,51 @@
+// wgmma with both operands in shared memory. tests/emulator has a stand-in.
+#pragma once
+
+#include <cstdint>
+
+#include "platform/cuda/ptx_sm90.cuh"
+
+namespace dk::cuda {
+
+// d (64xN) = a (64x16) * b (16xN) + (accumulate ? d : 0), in bf16, from two matrix descriptors. An
+// operand's rows in memory run along the 16 unless it is transposed.
+template <bool kTransposeA, bool kTransposeB, int kEighths>
+__device__ __forceinline__ void wgmma_tiles(float (&d)[kEighths][4], uint64_t a, uint64_t b,
+                                            bool accumulate) {
+#define DK_D4(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
+#define DK_D16(i) DK_D4(i), DK_D4((i) + 1), DK_D4((i) + 2), DK_D4((i) + 3)
+#define DK_D64(i) DK_D16(i), DK_D16((i) + 4), DK_D16((i) + 8), DK_D16((i) + 12)
+#define DK_INPUTS "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{kTransposeA}), "n"(int{kTransposeB})
+#define DK_FIRST_64                                                                 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"           \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31," \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47," \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+  if constexpr (kEighths == 16) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %66, 0;"
+        "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" DK_FIRST_64
+        "}, %64, %65, p, 1, 1, %67, %68; }"
+        : DK_D64(0)
+        : DK_INPUTS);
+  } else {
+    static_assert(kEighths == 32);
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %130, 0;"
+        "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" DK_FIRST_64
+        ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79,"
+        "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95,"
+        "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110,"
+        "%111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124,"
+        "%125, %126, %127}, %128, %129, p, 1, 1, %131, %132; }"
+        : DK_D64(0), DK_D64(16)
+        : DK_INPUTS);
+  }
+#undef DK_FIRST_64
+#undef DK_INPUTS
+#undef DK_D64
+#undef DK_D16
+#undef DK_D4
+}
+
+}  // namespace dk::cuda
