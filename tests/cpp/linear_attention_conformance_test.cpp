@@ -125,6 +125,21 @@ TEST_P(LinearAttention, WideKeys) {
   }
 }
 
+// More tiles than a card has multiprocessors, and states that tensor cores can use in place.
+TEST_P(LinearAttention, ManyTilesOfWideKeys) {
+  if (!kernel().name.ends_with("_wide")) GTEST_SKIP() << "these paths are the wide kernels' alone";
+  const int64_t keys = small() ? 136 : 8520;
+  for (const States states : {States::kFinal, States::kSeparate}) {
+    for (const dk_dtype state_dtype : {DK_BFLOAT16, DK_FLOAT32}) {
+      Case spec = {DK_BFLOAT16, keys, 136, {.tokens = small() ? 140 : 270, .states = states}, 1};
+      spec.state_dtype = state_dtype;
+      check_case(state_dtype == DK_BFLOAT16 ? as_dragon(spec) : spec);
+    }
+  }
+  const Batch rows = {.rows = 9, .tokens = small() ? 17 : 400, .states = States::kNone};
+  check_case(as_dragon({DK_BFLOAT16, 136, 136, rows, 8}));
+}
+
 // Keys that are positive, as the model's are, make the longest sums the least accurate.
 TEST_P(LinearAttention, WidestKeys) {
   for (const dk_dtype dtype : {DK_BFLOAT16, DK_FLOAT32}) {
