@@ -70,7 +70,7 @@ Verdict supports(const Problem& p, const Context& context) {
   if (p.sequences.batch * p.sequences.tokens < kFewestTokens * p.sequences.count) {
     return defers("the sequences are short");
   }
-  if (p.q.dtype != DK_FLOAT32 && p.key_dim <= kWidestNarrowKey) return defers("keys are narrow");
+  if (p.q.dtype == DK_BFLOAT16 && p.key_dim <= kWidestNarrowKey) return defers("keys are narrow");
   return accepts();
 }
 
