@@ -49,8 +49,9 @@ install_package() {
   need "$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h=python3-dev"
   if nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null; then cuda=AUTO; fi
   # In an isolated build their paths would change each time, and everything would compile again.
-  read -ra requirements <<<"$(sed -n 's/^requires = \[\(.*\)\]$/\1/p' pyproject.toml |
-    sed 's/", "/ /g; s/"//g')"
+  # A later jaxlib builds the same handler, and the environment's own must stay as it is.
+  mapfile -t requirements < <(sed -n '/^requires = \[/,/^\]/s/^  "\(.*\)",$/\1/p' pyproject.toml |
+    sed 's/^jaxlib==/jaxlib>=/')
   pip install --quiet "${requirements[@]}" 'cmake>=3.25' ninja
   pip install --no-compile --no-build-isolation ".[$extra]" \
     --config-settings=build-dir=build/native \

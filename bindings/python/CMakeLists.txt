@@ -2,12 +2,13 @@
 # <build>/python, so `PYTHONPATH=<build>/python` runs it with no install.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 
+# Without a distribution to name, the package is optional.
 function(find_python_package result module distribution)
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c
       "import importlib.util as u; print(u.find_spec('${module}').submodule_search_locations[0])"
     OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed ERROR_QUIET)
-  if(failed)
+  if(failed AND distribution)
     message(FATAL_ERROR "DELTAKERN_PYTHON needs: ${Python_EXECUTABLE} -m pip install ${distribution}")
   endif()
   set(${result} "${folder}" PARENT_SCOPE)
@@ -19,11 +20,27 @@ find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_folder}/cmake" NO_DEFAUL
 
 nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
   call.cpp errors.cpp framework.cpp kernels.cpp layer.cpp module.cpp plain_tensors.cpp
-  tensor.cpp threads.cpp ../common/attention_ops.cpp ../common/ops.cpp)
+  tensor.cpp threads.cpp xla.cpp
+  ../common/attention_ops.cpp ../common/host.cpp ../common/ops.cpp ../xla/named_call.cpp)
 target_include_directories(_native PRIVATE ..)
 target_include_directories(_native SYSTEM PRIVATE "${dlpack_folder}/include")
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(_native PRIVATE deltakern Threads::Threads ${CMAKE_DL_LIBS})
+
+# jaxlib is here for its copy of XLA's FFI header alone, and has no wheels for some platforms.
+find_python_package(jaxlib_folder jaxlib "")
+set(xla_header "${jaxlib_folder}/include/xla/ffi/api/c_api.h")
+if(EXISTS "${xla_header}")
+  file(STRINGS "${xla_header}" xla_is_recent REGEX "define XLA_FFI_API_MINOR ([3-9]|[1-9][0-9])")
+endif()
+if(xla_is_recent)
+  target_sources(_native PRIVATE ../xla/handler.cpp)
+  target_include_directories(_native SYSTEM PRIVATE "${jaxlib_folder}/include")
+  target_compile_definitions(_native PRIVATE DK_WITH_XLA)
+else()
+  message(STATUS "No recent jaxlib: deltakern.jax will have only its plain JAX forms")
+endif()
+
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Another deltakern or CUDA runtime in the process must not bind to the copies in here.
   target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)

@@ -220,4 +220,6 @@ bool set_explaining(bool explaining) {
   return std::exchange(thread_state().explaining, explaining);
 }
 
+bool get_explaining() { return thread_state().explaining; }
+
 }  // namespace dk::python

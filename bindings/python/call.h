@@ -75,5 +75,6 @@ bool get_invariant();
 // While on, this thread's calls raise deltakern._errors.Planned and run nothing. Returns the
 // previous value.
 bool set_explaining(bool explaining);
+bool get_explaining();
 
 }  // namespace dk::python

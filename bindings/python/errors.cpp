@@ -1,9 +1,11 @@
 #include "errors.h"
 
+#include <cstdio>
 #include <utility>
 #include <vector>
 
 #include "deltakern/runtime.h"
+#include "xla/named_call.h"
 
 namespace dk::python {
 namespace {
@@ -47,7 +49,13 @@ void raise(dk_status status, const std::string& message) {
 
 void collect_warnings() {
   dk_set_warning_handler(
-      [](void* /*self*/, const char* message) { waiting_warnings().emplace_back(message); },
+      [](void* /*self*/, const char* message) {
+        if (xla::is_calling()) {  // No Python follows on XLA's threads.
+          static_cast<void>(std::fprintf(stderr, "deltakern: warning: %s\n", message));
+        } else {
+          waiting_warnings().emplace_back(message);
+        }
+      },
       nullptr);
 }
 

@@ -6,6 +6,7 @@
 #include "bindings.h"
 #include "call.h"
 #include "deltakern/runtime.h"
+#include "xla/named_call.h"
 
 namespace dk::python {
 namespace {
@@ -18,6 +19,7 @@ struct PythonKernel {
 
 // This copy of the library is private to the module, so every call in it is a `Call`.
 const char* supports(void* self, const void* /*args*/, const dk_call* /*options*/) {
+  if (xla::is_calling()) return "a kernel written in Python cannot take XLA's buffers";
   const nb::gil_scoped_acquire locked;
   Call& call = Call::current();
   try {

@@ -1,11 +1,9 @@
 // deltakern._native. python/deltakern/_native.pyi describes it.
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cstdint>
 
 #include "bindings.h"
 #include "call.h"
+#include "common/host.h"
 #include "deltakern/mixer.h"
 #include "deltakern/runtime.h"
 
@@ -28,14 +26,8 @@ const char* get_backend() {
   return name;
 }
 
-// Only advice, for the whole pages within the range, so a failure is of no concern.
-void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
-  const uintptr_t begin = (address + page - 1) / page * page;
-  const uintptr_t end = (address + bytes) / page * page;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
+void advise_huge_pages(uintptr_t address, size_t bytes) {
+  bindings::advise_huge_pages(reinterpret_cast<const void*>(address), bytes);
 }
 
 int64_t journal_width(int64_t key_heads, int64_t value_heads, int64_t key_dim, int64_t value_dim,
@@ -72,13 +64,15 @@ void bind_settings(nb::module_& module) {
   module.def("set_backend", [](const char* name) { check(dk_set_backend(name)); });
   module.def("reset_backend", [] { check(dk_set_backend(nullptr)); });
   module.def("get_num_threads", dk_get_num_threads);
-  module.def("set_num_threads", set_thread_count);
+  module.def("set_num_threads",
+             [](int64_t threads) { check(bindings::set_thread_count(threads)); });
   module.def("get_strict", [] { return dk_get_strict() != 0; });
   module.def("set_strict", [](int32_t strict) { check(dk_set_strict(strict)); });
   module.def("get_invariant", get_invariant);
   module.def("set_invariant", set_invariant);
   module.def("get_profiling", [] { return dk_get_profiling() != 0; });
   module.def("set_profiling", [](bool enabled) { dk_set_profiling(enabled ? 1 : 0); });
+  module.def("get_explaining", get_explaining);
   module.def("set_explaining", set_explaining);
   module.def("reset_counters", dk_reset_counters);
   module.def("reset_fallbacks", dk_reset_fallbacks);
@@ -96,6 +90,7 @@ NB_MODULE(_native, module) {
   dk::python::bind_ops(module);
   dk::python::bind_kernels(module);
   dk::python::bind_layer(module);
+  dk::python::bind_xla(module);
   dk::python::bind_plain_tensors(module);
   module.def("advise_huge_pages", dk::python::advise_huge_pages);
   module.attr("BAD_LENGTHS") = int{DK_FLAG_BAD_LENGTHS};

@@ -5,30 +5,15 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
 
-#include "deltakern/runtime.h"
-#include "errors.h"
+#include "common/host.h"
 
 namespace dk::python {
 namespace {
 
-struct PoolChoice {
-  std::atomic<bool> forked = false;
-  std::atomic<bool> count_was_set = false;
-};
-
-PoolChoice& pool_choice() {
-  static PoolChoice choice;
-  return choice;
-}
-
-bool count_in_environment() {
-  static const bool given = [] {
-    const char* value = std::getenv("DELTAKERN_NUM_THREADS");
-    return value != nullptr && *value != '\0';
-  }();
-  return given;
+std::atomic<bool>& forked() {
+  static std::atomic<bool> in_child = false;
+  return in_child;
 }
 
 // Torch deals out equal shares, but tasks differ in length, so its threads draw from a counter.
@@ -60,13 +45,13 @@ int64_t TorchThreads::thread_count() const {
 
 bool TorchThreads::pool(dk_thread_pool& result) {
   if (parallel_for_ == nullptr || get_thread_count_ == nullptr) return false;
-  if (pool_choice().count_was_set || count_in_environment()) return false;
+  if (bindings::own_pool_is_requested()) return false;
   result = {.struct_size = sizeof(result),
             .self = this,
             .threads = thread_count(),
             .parallel_for = &TorchThreads::run};
   // OpenMP's threads do not survive a fork, and it would wait for them for ever.
-  return result.threads == 1 || !pool_choice().forked;
+  return result.threads == 1 || !forked();
 }
 
 void TorchThreads::run(void* self, int64_t count, void (*task)(void*, int64_t), void* data) {
@@ -82,12 +67,7 @@ void TorchThreads::run(void* self, int64_t count, void (*task)(void*, int64_t), 
 }
 
 void watch_for_fork() {
-  pthread_atfork(nullptr, nullptr, [] { pool_choice().forked = true; });
-}
-
-void set_thread_count(int64_t threads) {
-  check(dk_set_num_threads(threads));
-  pool_choice().count_was_set = threads != 0;
+  pthread_atfork(nullptr, nullptr, [] { forked() = true; });
 }
 
 }  // namespace dk::python

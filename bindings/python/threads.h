@@ -28,7 +28,4 @@ class TorchThreads {
 // Must run before any fork that `TorchThreads` is to notice.
 void watch_for_fork();
 
-// A thread count that was asked of deltakern itself puts its own pool in charge. 0 undoes that.
-void set_thread_count(int64_t threads);
-
 }  // namespace dk::python

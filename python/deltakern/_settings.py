@@ -105,7 +105,7 @@ def get_profiling() -> bool:
 
 
 def set_num_threads(threads: int | None) -> AbstractContextManager[object]:
-    """Runs CPU kernels on this many threads of deltakern's own. None returns to torch's pool."""
+    """Runs CPU kernels on this many threads of deltakern's own. None: on the framework's."""
     _check_type("threads", threads, int, optional=True)
     return _threads.set(threads)
 

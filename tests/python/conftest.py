@@ -47,3 +47,18 @@ def compile_whole(device):
         yield lambda function: torch.compile(
             function, fullgraph=True, dynamic=True, backend=backend
         )
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def jax_device(request):
+    import jax_cases
+
+    device = jax_cases.find_device(request.param)
+    with jax_cases.jax.default_device(device):
+        yield device
+
+
+@pytest.fixture(params=[None, "plain"], ids=["ffi", "plain"])
+def form(request, jax_device):
+    """The `kernel` for each form of a JAX function, on each device."""
+    return request.param

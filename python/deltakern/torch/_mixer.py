@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, is_grad_enabled
 
+from deltakern._mixer_checks import check_checkpoint_state, check_journal
 from deltakern._spellings import MIXER_SPELLINGS
 from deltakern.torch._causal_conv import causal_conv1d
 from deltakern.torch._delta_rule import delta_rule
@@ -117,12 +118,15 @@ def gated_delta_mixer(
             raise TypeError(f"mixer: state: expected a MixerState, got {type(state).__name__}")
         recurrent, history, journal = state.recurrent, state.history, state.journal
         layout = state.state_layout
-        if journal is not None:
-            _check_journal(state, a, head_order)
+        if journal is not None and isinstance(a, Tensor):
+            check_journal(state, a.ndim, head_order)
         together = cu_seqlens is read_slots is write_slots is fresh is rejected is None
         offset = offset_after("mixer", state.offset, qkv if together else None)
     if checkpoint_state is not None:
-        _check_checkpoint_state(checkpoint_state, layout)
+        if not isinstance(checkpoint_state, MixerState):
+            kind = type(checkpoint_state).__name__
+            raise TypeError(f"mixer: checkpoint_state: expected a MixerState, got {kind}")
+        check_checkpoint_state(checkpoint_state, layout)
         if checkpoint_state is not state:
             checkpoint_recurrent = checkpoint_state.recurrent
             checkpoint_history = checkpoint_state.history
@@ -153,29 +157,6 @@ def gated_delta_mixer(
         holder.offset = None
     assert y is not None
     return y
-
-
-def _check_journal(state: MixerState, a: Tensor, head_order: str) -> None:
-    """A commit reads the journal by what the state says."""
-    if head_order != state.head_order:
-        raise ValueError(
-            f"mixer: head_order: expected the journal's, {state.head_order!r}, got {head_order!r}"
-        )
-    if isinstance(a, Tensor) and (a.ndim == 4) != state.decay_per_channel:
-        raise ValueError(
-            f"mixer: a: expected {3 + state.decay_per_channel} axes for a journal with "
-            f"decay_per_channel={state.decay_per_channel}, got {a.ndim}"
-        )
-
-
-def _check_checkpoint_state(state: object, layout: str) -> None:
-    prefix = "mixer: checkpoint_state: expected"
-    if not isinstance(state, MixerState):
-        raise TypeError(f"{prefix} a MixerState, got {type(state).__name__}")
-    if state.journal is not None:
-        raise ValueError(f"{prefix} no journal, got one")
-    if state.state_layout != layout:
-        raise ValueError(f"{prefix} the layout of state, {layout!r}, got {state.state_layout!r}")
 
 
 def _through_parts(inputs: Tensors, options: Options, given: Tensors) -> Tensor:

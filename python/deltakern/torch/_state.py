@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from deltakern import _native
+from deltakern._mixer_checks import check_state_sizes
 from deltakern._spellings import POOL_SPELLINGS
 from deltakern.torch._causal_conv import causal_conv1d
 from deltakern.torch._delta_rule import delta_rule
@@ -122,13 +123,7 @@ class MixerState:
             device, state_layout, head_order, decay_per_channel: Of the calls to come.
         """
         width = _native.journal_width(key_heads, value_heads, key_dim, value_dim, decay_per_channel)
-        for name, size, least in (
-            ("batch", batch, 0),
-            ("conv_width", conv_width, 1),
-            ("journal_length", journal_length, 0),
-        ):
-            if size < least:
-                raise ValueError(f"state: {name}: expected {least} or more, got {size}")
+        check_state_sizes(batch, conv_width, journal_length)
         wide = torch.float64 if dtype == torch.float64 else torch.float32
         matrix = (value_dim, key_dim) if state_layout == "vk" else (key_dim, value_dim)
         channels = 2 * key_heads * key_dim + value_heads * value_dim
