@@ -220,8 +220,8 @@ Schedule make_schedule(const Problem& p, const Context& context, bool staged) {
   const int warps =
       warps_for(tiles, lesser(share, device.shared_bytes / bytes_per_warp(p, staged)));
   const int64_t ranks = round_up<int64_t>(lesser(p.slots, p.blocks), kWarpSize);
-  // A second launch costs about as much as two tiles.
-  const bool splits = tiles > 2 * warps && ranks > 0;
+  // The second launch costs less than a second tile.
+  const bool splits = tiles > warps && ranks > 0;
   return {staged, warps,
           splits ? static_cast<int>(greater<int64_t>(lesser(tiles, share) / warps, 1)) : 1, ranks,
           static_cast<Key*>(context.workspace)};
@@ -256,7 +256,7 @@ void run(const Problem& p, const Context& context) {
 
 Verdict supports(const Problem& p, const Context& /*context*/) {
   const Verdict verdict = supports_staging(p);
-  const bool few = p.tokens <= 4 || p.batch * p.tokens <= 512;
+  const bool few = p.tokens <= 4 || p.batch * p.tokens <= 1536;  // As measured on an H100.
   return verdict.kind != Verdict::kAccepts || few ? verdict : defers("there are many queries");
 }
 

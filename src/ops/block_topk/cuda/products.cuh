@@ -39,18 +39,27 @@ struct Staging {
   __device__ __forceinline__ void start(const View<3>& view, bool copies, int64_t row,
                                         int64_t first, int count, int64_t end, unsigned char* to,
                                         int thread, int threads) const {
+    const auto low = static_cast<int>(greater<int64_t>(-first, 0));
+    const auto high = static_cast<int>(greater<int64_t>(lesser<int64_t>(end - first, count), 0));
+    if (copies) {
+      const int64_t size = dtype == DK_FLOAT32 ? 4 : 2;
+      const int64_t step = view.stride[1] * size * (threads / 8);
+      const char* data = static_cast<char*>(view.data);
+#pragma unroll 1
+      for (int at = thread % 8 * 16; at < pieces * 16; at += 128) {
+        int64_t offset = view.offset(row, first + thread / 8) * size + at;
+#pragma unroll 1
+        for (int r = thread / 8; r < count; r += threads / 8, offset += step) {
+          const bool valid = r >= low && r < high && at < bytes;
+          cuda::copy_async(to + r * pitch + at, data + (valid ? offset : 0), valid);
+        }
+      }
+      return;
+    }
 #pragma unroll 1
     for (int r = thread / 8; r < count; r += threads / 8) {
-      const bool valid = first + r >= 0 && first + r < end;
-      const int64_t offset = valid ? view.offset(row, first + r) : 0;
-      if (copies) {
-        const char* from = static_cast<char*>(view.data) + offset * (dtype == DK_FLOAT32 ? 4 : 2);
-#pragma unroll 1
-        for (int at = thread % 8 * 16; at < pieces * 16; at += 128) {
-          cuda::copy_async(to + r * pitch + at, from + at, valid && at < bytes);
-        }
-        continue;
-      }
+      const bool valid = r >= low && r < high;
+      const int64_t offset = view.offset(row, first + r);
       const View<1> staged = {to + r * pitch, dtype};
 #pragma unroll 1
       for (int d = thread % 8; d < pieces * (dtype == DK_FLOAT32 ? 4 : 8); d += 8) {

@@ -10,10 +10,9 @@
 namespace dk::block_topk {
 
 __device__ __forceinline__ void put_in_order(Key& high, Key& low) {
-  const Key a = high;
-  const Key b = low;
-  high = a < b ? b : a;
-  low = a < b ? a : b;
+  const Key larger = greater(high, low);
+  low ^= high ^ larger;  // Written as a minimum, it would compare them again.
+  high = larger;
 }
 
 // Batcher's odd-even merge of the two sorted halves of every kStep-th key among kCount from kFirst.

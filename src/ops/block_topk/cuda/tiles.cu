@@ -250,7 +250,7 @@ int64_t shared_bytes(const Staging& staging, int64_t warps) {
 void run(const Problem& p, const Context& context) {
   const Staging staging(p);
   const int64_t room = cuda::device_info(context.device.index).shared_bytes;
-  int64_t warps = 2;
+  int64_t warps = staging.dtype == DK_FLOAT32 ? 2 : kMostWarps;  // As measured on an H100.
   while (warps > 1 && (shared_bytes(staging, warps) > room || p.tokens <= warps / 2 * kWarpSize)) {
     warps /= 2;
   }
