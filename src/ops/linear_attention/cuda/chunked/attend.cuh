@@ -26,18 +26,19 @@ struct Attention {
   static constexpr int kPanels = kTokens / kPanelColumns;
   using Mma = typename Platform::Mma;
 
-  static __device__ __forceinline__ void load(const Job& job, const Step& step,
-                                              Loader<Platform>& loader) {
-#pragma unroll 1
-    for (int key = 0; key < job.keys; key += kPanelColumns) {
-      loader.tokens(kReverse ? kK : kQ, step, key);
-      if (!job.p.key_is_query) loader.tokens(kReverse ? kQ : kK, step, key);
-      loader.checkpoint(kReverse, step, key, step.value, /*is_band=*/true);
+  static __device__ __forceinline__ int panels(const Job& job) {
+    return 3 * ceil_div(job.keys, kPanelColumns) + kPanels;
+  }
+
+  static __device__ __forceinline__ Request request(const Job& job, const Step& step, int i) {
+    const int of_values = i - (panels(job) - kPanels);
+    if (of_values >= 0) {
+      return Request::tokens(job, step, kReverse ? kGradO : kV,
+                             step.value + of_values * kPanelColumns);
     }
-#pragma unroll 1
-    for (int i = 0; i < kPanels; ++i) {
-      loader.tokens(kReverse ? kGradO : kV, step, step.value + i * kPanelColumns);
-    }
+    const int key = i / 3 * kPanelColumns;
+    if (i % 3 < 2) return Request::one_of_pair(job, step, i % 3 == 1, key);
+    return Request::checkpoint(job, step, kReverse, key, step.value, /*is_band=*/true);
   }
 
   static __device__ __forceinline__ void work(Workbench<Platform>& bench, Steps<Platform>& steps) {
@@ -133,9 +134,12 @@ struct AttendProgram {
     }
   }
 
-  __device__ __forceinline__ void load(const Job& job, const Step& step,
-                                       Loader<Platform>& loader) const {
-    Attention<Platform, false>::load(job, step, loader);
+  static __device__ __forceinline__ int panels(const Job& job, const Step& /*step*/) {
+    return Attention<Platform, false>::panels(job);
+  }
+
+  static __device__ __forceinline__ Request request(const Job& job, const Step& step, int i) {
+    return Attention<Platform, false>::request(job, step, i);
   }
 
   __device__ __forceinline__ void work(Workbench<Platform>& bench, Steps<Platform>& steps,

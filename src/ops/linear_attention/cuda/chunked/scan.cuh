@@ -50,15 +50,14 @@ class ScanProgram {
     }
   }
 
-  __device__ __forceinline__ void load(const Job& job, const Step& step,
-                                       Loader<Platform>& loader) const {
-    if (!advances(job, step)) return;
-#pragma unroll 1
-    for (int key = step.key; key < step.key + kTokens; key += kPanelColumns) {
-      if (kAttends && !job.p.key_is_query) loader.tokens(kQ, step, key);
-      loader.tokens(step.reverse ? kQ : kK, step, key);
-    }
-    loader.tokens(step.reverse ? kGradO : kV, step, step.value);
+  static __device__ __forceinline__ int panels(const Job& job, const Step& step) {
+    return advances(job, step) ? kKeyPanels + 1 : 0;
+  }
+
+  static __device__ __forceinline__ Request request(const Job& job, const Step& step, int i) {
+    if (i == kKeyPanels) return Request::tokens(job, step, step.reverse ? kGradO : kV, step.value);
+    if (kAttends) return Request::one_of_pair(job, step, i % 2 == 1, i / 2 * kPanelColumns);
+    return Request::tokens(job, step, step.reverse ? kQ : kK, step.key + i * kPanelColumns);
   }
 
   __device__ __forceinline__ void work(Workbench<Platform>& bench, Steps<Platform>& steps,
@@ -91,6 +90,7 @@ class ScanProgram {
  private:
   static constexpr int kTokens = Platform::kTokens;
   static constexpr int kPanels = kTokens / kPanelColumns;
+  static constexpr int kKeyPanels = kAttends ? 2 * kPanels : kPanels;
   using Mma = typename Platform::Mma;
   using State = cuda::Accumulator<kPanelColumns>;
   using Writers = cuda::RegisterTile<BFloat16, kTokens>;
@@ -159,7 +159,7 @@ class ScanProgram {
                                                           const Step& step, Decays<kTokens>& decays,
                                                           State& state) {
     const Job& job = bench.job;
-    if (step.rows > 0 && step.has_checkpoint[step.reverse ? 1 : 0]) {
+    if (step.rows > 0 && step.has_checkpoint(step.reverse)) {
       bench.store(state, bench.scratch(0), job.sources[step.reverse ? kGradients : kStates].view,
                   {step.chunk, step.key, step.head, step.value}, job.keys - step.key, job.values);
     }

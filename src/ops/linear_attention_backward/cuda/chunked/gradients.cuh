@@ -15,21 +15,18 @@ class KeyGradients {
  public:
   static constexpr int kTokens = Platform::kTokens;
 
-  static __device__ __forceinline__ void load(const Job& job, const Step& step,
-                                              Loader<Platform>& loader) {
-#pragma unroll 1
-    for (int value = 0; value < job.values; value += kPanelColumns) {
-#pragma unroll 1
-      for (int i = 0; i < 2; ++i) {
-        loader.tokens(i == 0 ? kGradO : kV, step, value);
-        loader.checkpoint(i == 1, step, step.key, value, /*is_band=*/false);
-      }
+  static __device__ __forceinline__ int panels(const Job& job) {
+    return 4 * ceil_div(job.values, kPanelColumns) + 2 * kPanels;
+  }
+
+  static __device__ __forceinline__ Request request(const Job& job, const Step& step, int i) {
+    const int of_keys = i - (panels(job) - 2 * kPanels);
+    if (of_keys >= 0) {
+      return Request::one_of_pair(job, step, i % 2 == 1, step.key + of_keys / 2 * kPanelColumns);
     }
-#pragma unroll 1
-    for (int key = step.key; key < step.key + kTokens; key += kPanelColumns) {
-      loader.tokens(kQ, step, key);
-      if (!job.p.key_is_query) loader.tokens(kK, step, key);
-    }
+    const int value = i / 4 * kPanelColumns;
+    if (i % 2 == 0) return Request::tokens(job, step, i % 4 == 0 ? kGradO : kV, value);
+    return Request::checkpoint(job, step, i % 4 == 3, step.key, value, /*is_band=*/false);
   }
 
   static __device__ __forceinline__ void work(Workbench<Platform>& bench, const KeyOutputs& outputs,
@@ -261,13 +258,14 @@ struct GradientProgram {
     }
   }
 
-  __device__ __forceinline__ void load(const Job& job, const Step& step,
-                                       Loader<Platform>& loader) const {
-    if (step.kind == Step::kAttend) {
-      Attention<Platform, true>::load(job, step, loader);
-    } else {
-      KeyGradients<Platform>::load(job, step, loader);
-    }
+  static __device__ __forceinline__ int panels(const Job& job, const Step& step) {
+    return step.reverse ? Attention<Platform, true>::panels(job)
+                        : KeyGradients<Platform>::panels(job);
+  }
+
+  static __device__ __forceinline__ Request request(const Job& job, const Step& step, int i) {
+    if (step.reverse) return Attention<Platform, true>::request(job, step, i);
+    return KeyGradients<Platform>::request(job, step, i);
   }
 
   __device__ __forceinline__ void work(Workbench<Platform>& bench, Steps<Platform>& steps,

@@ -1,0 +1,131 @@
+// The warps that run ahead of the workers: the loader and the planners.
+#pragma once
+
+#include <cstdint>
+
+#include "ops/linear_attention/cuda/chunked/shared.cuh"
+#include "ops/linear_attention/cuda/gate.cuh"
+#include "platform/cuda/ptx_copy_barrier.cuh"
+
+namespace dk::linear_attention::chunked {
+
+// Where a panel comes from. Programs number theirs, so that the code that loads one exists once.
+struct Request {
+  static __device__ __forceinline__ Request tokens(const Job& job, const Step& step, Source source,
+                                                   int channel) {
+    const int head = source == kV && job.p.shared_value ? 0 : step.head;
+    return {source, {step.batch, step.token, head, channel}, step.rows, false, false};
+  }
+
+  // A Panel, or a Band. A checkpoint that does not exist is read past its end, as zeros.
+  static __device__ __forceinline__ Request checkpoint(const Job& job, const Step& step,
+                                                       bool reverse, int key, int value,
+                                                       bool is_band) {
+    key = step.has_checkpoint(reverse) ? key : job.keys;
+    return {reverse ? kGradients : kStates,
+            {step.chunk, key, step.head, value},
+            job.keys - key,
+            is_band,
+            false};
+  }
+
+  // The first or the second of the queries and the keys. Equal ones are loaded once.
+  static __device__ __forceinline__ Request one_of_pair(const Job& job, const Step& step,
+                                                        bool is_second, int key) {
+    Request request = tokens(job, step, is_second != step.reverse ? kK : kQ, key);
+    request.is_repeat = is_second && job.p.key_is_query;
+    return request;
+  }
+
+  Source source;
+  cuda::BoxOrigin at;
+  int rows;  // That exist
+  bool is_band;
+  bool is_repeat;
+};
+
+// By cp.async. What the tensor does not have becomes zeros.
+__device__ __forceinline__ void copy_box(Panel<kPanelColumns>& box, const cuda::BoxedTensor& tensor,
+                                         cuda::BoxOrigin at, int rows) {
+  const int lane = cuda::fresh_lane();
+  const int row = lane / 8;
+  const int column = lane % 8 * 8;
+  const View<4>& view = tensor.view;
+  if (at.channel + column >= tensor.size[3]) rows = 0;
+  int64_t from = view.offset(at.batch, at.token + row, at.head) + at.channel + column;
+#pragma unroll 2
+  for (int r = row; r < kPanelColumns; r += 4, from += 4 * view.stride[1]) {
+    cuda::copy_async(box.at(r, column), view.pointer<BFloat16>() + (r < rows ? from : 0), r < rows);
+  }
+}
+
+template <class Platform, class Program>
+__device__ __forceinline__ void load_steps(const Job& job, const Program& program,
+                                           const typename Platform::Maps& maps) {
+  auto& shared = *cuda::dynamic_shared<Shared<Platform>>();
+  Cursor<Platform::kRingPanels> cursor;
+  program.for_steps(job, [&](const Step& step) {
+    const int panels = program.panels(job, step);
+#pragma unroll 1
+    for (int i = 0; i < panels; ++i) {
+      auto [source, at, rows, is_band, is_repeat] = program.request(job, step, i);
+      if (is_repeat) continue;
+      const cuda::BoxedTensor& tensor = job.sources[source];
+      auto* boxes = reinterpret_cast<Panel<kPanelColumns>*>(&shared.ring[cursor.index]);
+      cuda::Barrier& loaded = shared.loaded[cursor.index];
+      shared.released[cursor.index].wait(cursor.parity ^ 1U);
+      cursor.advance();
+      // TMA would bring the next sequence's rows, which may hold anything.
+      const bool is_plain = rows >= Platform::kTokens || at.token + rows >= tensor.size[1];
+      if (is_plain && Platform::load_boxes(boxes, maps, source, at, is_band, loaded)) continue;
+#pragma unroll 1
+      for (int box = 0; box < Platform::kTokens / kPanelColumns; ++box) {
+        copy_box(boxes[box], tensor, at, rows);
+        at.channel += is_band ? kPanelColumns : 0;
+        at.token += is_band ? 0 : kPanelColumns;
+        rows -= is_band ? 0 : kPanelColumns;
+      }
+      cuda::hold_for_copies(loaded);
+      arrive_as_warp(loaded);
+    }
+  });
+  cuda::wait_for_copies();
+}
+
+template <class Platform, class Program>
+__device__ __forceinline__ void plan_steps(const Job& job, const Program& program, int planner) {
+  constexpr int kTokens = Platform::kTokens;
+  auto& shared = *cuda::dynamic_shared<Shared<Platform>>();
+  Stage<kTokens>& stage = shared.stages[planner];
+  const int lane = cuda::lane_index();
+  Cursor<kPlanners> cursor;
+  program.for_steps(job, [&](const Step& step) {
+    if (cursor.index == planner) {
+      uint32_t gates[kTokens / cuda::kWarpSize];
+#pragma unroll
+      for (int i = 0; i < kTokens / cuda::kWarpSize; ++i) {
+        const int row = i * cuda::kWarpSize + lane;
+        gates[i] = row < step.rows ? fetch_gate(job.p, step.batch, step.token + row, step.head) : 0;
+      }
+      shared.done[planner].wait(cursor.parity ^ 1U);
+      if (lane == 0) stage.step = step;
+      const int shift = job.p.decay_last ? 1 : 0;
+#pragma unroll
+      for (int i = 0; i < kTokens / cuda::kWarpSize; ++i) {
+        const int row = i * cuda::kWarpSize + lane;
+        stage.decays.edge[row + shift] = row < step.rows ? gamma_of(job.p, gates[i]) : 1;
+      }
+      stage.decays.edge[shift == 0 ? kTokens : 0] = 1;
+      __syncwarp();
+      stage.decays.multiply_edges(step.reverse);
+      arrive_as_warp(shared.planned[planner]);
+    }
+    cursor.advance();
+  });
+  if (cursor.index != planner) return;
+  shared.done[planner].wait(cursor.parity ^ 1U);
+  if (lane == 0) stage.step.kind = Step::kEnd;
+  arrive_as_warp(shared.planned[planner]);
+}
+
+}  // namespace dk::linear_attention::chunked
