@@ -3,7 +3,7 @@
 #include "ops/linear_attention/cuda/wide/product.cuh"
 #include "platform/cuda/device.h"
 #include "platform/cuda/launch.cuh"
-#include "platform/cuda/ptx_shared_mma.cuh"
+#include "platform/cuda/ptx_sm90_shared.cuh"
 #include "platform/cuda/sm90_tiles.cuh"
 
 namespace dk::linear_attention::wide {
@@ -117,21 +117,23 @@ __device__ __forceinline__ void give_orders(const Product& p, const Maps& maps, 
   shared.full[cursor.stage].arrive();
 }
 
-// Starts a step's products. `a` and `b` are descriptors.
-template <Form kForm, int kColumns>
-__device__ __forceinline__ void start_step(cuda::Accumulator<kColumns>& sums, uint64_t a,
-                                           uint64_t b, bool accumulate) {
-  constexpr bool kTransposeA = kForm == Form::kAtB;
-  constexpr bool kTransposeB = kForm != Form::kABt;
-  constexpr uint64_t kDown = 16 * 128 / 16;  // 16 rows, in a descriptor's units
-  constexpr uint64_t kAlong = 16 * sizeof(BFloat16) / 16;
+struct Mma : cuda::WarpgroupMma {
+  // Starts a step's products. `b` is the first of the squares that lie side by side.
+  template <Form kForm, int kColumns>
+  static __device__ __forceinline__ void start_step(cuda::Accumulator<kColumns>& sums, Square& a,
+                                                    Square& b, bool accumulate) {
+    constexpr bool kTransposeA = kForm == Form::kAtB;
+    constexpr bool kTransposeB = kForm != Form::kABt;
+    begin(sums);
 #pragma unroll
-  for (int i = 0; i < kSide / 16; ++i) {
-    cuda::wgmma_tiles<kTransposeA, kTransposeB>(sums.x, a + i * (kTransposeA ? kDown : kAlong),
-                                                b + i * (kTransposeB ? kDown : kAlong),
-                                                accumulate || i > 0);
+    for (int i = 0; i < kSide; i += 16) {
+      cuda::wgmma_shared<kTransposeA, kTransposeB>(
+          sums.x, kTransposeA ? describe(a, i, 0) : describe(a, 0, i),
+          kTransposeB ? describe(b, i, 0) : describe(b, 0, i), accumulate || i > 0);
+    }
+    commit();
   }
-}
+};
 
 // A warp's 16 rows of each tile.
 template <int kColumns>
@@ -147,41 +149,34 @@ class Worker {
       const Order order = shared_.orders[cursor_.stage];
       if (order.groups == 0) break;
       const bool works = warp_ / 4 < order.groups;
-      if (works) {
-        if (order.form == Form::kABt) multiply<Form::kABt>(order.first);
-        if (order.form == Form::kAB) multiply<Form::kAB>(order.first);
-        if (order.form == Form::kAtB) multiply<Form::kAtB>(order.first);
-        store_held();
-        if (order.last) target_ = shared_.targets[cursor_.stage];
-      }
+      if (works && order.form == Form::kABt) multiply<Form::kABt>(order.first);
+      if (works && order.form == Form::kAB) multiply<Form::kAB>(order.first);
+      if (works && order.form == Form::kAtB) multiply<Form::kAtB>(order.first);
+      Target next = {};
+      if (order.last) next = shared_.targets[cursor_.stage];
       __syncwarp();
       if (cuda::lane_index() == 0) shared_.empty[cursor_.stage].arrive();
-      if (works && order.last) store_tile();
+      store_held();
+      if (!works || !order.last) continue;
+      target_ = next;
+      store_tile();
     }
     store_held();
     cuda::wait_for_stores_to_read();
   }
 
  private:
-  using Mma = cuda::WarpgroupMma;
   static constexpr bool kBroad = kColumns == kBroadTile;
   static constexpr int kStripColumns = Strip<BFloat16>::kColumns;
 
   // The warpgroups take turns at the tensor cores, so each can wait for its own step.
   template <Form kForm>
   __device__ __forceinline__ void multiply(bool first) {
-    constexpr uint64_t kSquare = sizeof(Square) / 16;
-    constexpr uint64_t kPlane = Cursor<kColumns>::kPlaneSquares * kSquare;
-    // See WarpgroupMma::describe.
-    constexpr uint64_t kLayout = kSquare << 16U | uint64_t{1024 / 16} << 32U | uint64_t{1} << 62U;
-    const uint64_t stage = kLayout + cuda::shared_address(shared_.ring) % (1U << 18U) / 16 +
-                           cursor_.first_square() * kSquare;
-    const uint64_t a = stage + warp_ / 4 * kSquare;
-    const uint64_t b = stage + Cursor<kColumns>::kLeftSquares * kSquare;
+    constexpr int kPlane = Cursor<kColumns>::kPlaneSquares;
+    Square* a = shared_.ring + cursor_.first_square() + warp_ / 4;
+    Square* b = shared_.ring + cursor_.first_square() + Cursor<kColumns>::kLeftSquares;
     if constexpr (kBroad) {
-      Mma::begin(totals_);
-      start_step<kForm>(totals_, a, b, !first);
-      Mma::commit();
+      Mma::start_step<kForm>(totals_, *a, *b, !first);
       Mma::wait<0>(totals_);
     } else {
       // Tensor cores round their sums toward zero. So the small planes come first, and each step
@@ -191,9 +186,7 @@ class Worker {
       for (int rank = cursor_.planes - 1; rank >= 0; --rank) {
 #pragma unroll 1
         for (int plane = 0; plane <= rank; ++plane, started = true) {
-          Mma::begin(step_);
-          start_step<kForm>(step_, a + plane * kPlane, b + (rank - plane) * kPlane, started);
-          Mma::commit();
+          Mma::start_step<kForm>(step_, a[plane * kPlane], b[(rank - plane) * kPlane], started);
         }
       }
       Mma::wait<0>(step_);
@@ -203,7 +196,8 @@ class Worker {
   }
 
   __device__ __forceinline__ void store_tile() {
-    if (p_.out.tensor.view.dtype != DK_BFLOAT16) {
+    const dk_dtype dtype = p_.out.tensor.view.dtype;
+    if (dtype == DK_FLOAT32) {
 #pragma unroll
       for (int column = 0; column < kColumns; column += Strip<float>::kColumns) {
         store<float>(column, [&](auto& strip) { fill(strip, totals_, column); });
@@ -215,6 +209,8 @@ class Worker {
       });
       held_ = cuda::round_to<BFloat16>(totals_.template half<1>());
       holds_ = true;
+    } else if (dtype == DK_FLOAT16) {
+      store<Float16>(0, [&](auto& strip) { fill(strip, cuda::round_to<Float16>(totals_)); });
     } else {
       store<BFloat16>(0, [&](auto& strip) { fill(strip, cuda::round_to<BFloat16>(totals_)); });
     }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "ops/linear_attention/cuda/chunked/job.h"
 #include "ops/linear_attention/cuda/wide/pipeline.h"
 #include "platform/cuda/device.h"
 
@@ -52,8 +53,7 @@ int64_t cycles_of(const Product& product, int multiprocessors) {
 
 }  // namespace
 
-Verdict supports(const Problem& p, const Context& context) {
-  constexpr int64_t kFewestTokens = 16;
+Verdict supports(const Problem& p, const Context& context, std::initializer_list<View<4>> others) {
   constexpr int64_t kWidestNarrowKey = 256;
   constexpr double kMostCount = 1 << 30;
   if (p.history) return declines("it keeps no history");
@@ -67,10 +67,14 @@ Verdict supports(const Problem& p, const Context& context) {
       slots * static_cast<double>(p.heads) * (eights / 64 + size) > kMostCount) {
     return declines("its counts have 32 bits");
   }
-  if (p.sequences.batch * p.sequences.tokens < kFewestTokens * p.sequences.count) {
+  // The copy of a packed sequence is padded to a whole square.
+  const int64_t fewest_tokens = p.sequences.cu_seqlens ? 16 : 5;
+  if (p.sequences.batch * p.sequences.tokens < fewest_tokens * p.sequences.count) {
     return defers("the sequences are short");
   }
-  if (p.q.dtype == DK_BFLOAT16 && p.key_dim <= kWidestNarrowKey) return defers("keys are narrow");
+  if (p.key_dim <= kWidestNarrowKey && chunked::supports(p, others).kind == Verdict::kAccepts) {
+    return defers("the keys are narrow");
+  }
   return accepts();
 }
 
@@ -143,7 +147,7 @@ Matrix Pipeline::weighted(const View<4>& view, const Matrix& plain, Weight weigh
 }
 
 Product Pipeline::plan(std::initializer_list<Term> terms, Rows rows, int64_t columns,
-                       bool triangular, bool may_split) const {
+                       dk_dtype dtype, bool triangular, bool may_split) const {
   Product product = {.chunks = frame_.chunks, .planes = frame_.planes, .triangular = triangular};
   product.row_tiles = static_cast<int>(
       ceil_div<int64_t>(rows == Rows::kKeys ? p_.key_dim : frame_.chunks.size, kTileRows));
@@ -156,7 +160,8 @@ Product Pipeline::plan(std::initializer_list<Term> terms, Rows rows, int64_t col
   }
 
   const int multiprocessors = cuda::device_info(context_.device.index).multiprocessors;
-  const int widest = frame_.planes == 1 ? multiplier_.widest_tile : kNarrowTile;
+  const int widest =
+      frame_.planes == 1 && dtype != DK_FLOAT16 ? multiplier_.widest_tile : kNarrowTile;
   int64_t fewest_cycles = std::numeric_limits<int64_t>::max();
   int best_width = kNarrowTile;
   int best_parts = 1;
@@ -183,7 +188,8 @@ void Pipeline::run(const Product& product) const {
 
 Matrix Pipeline::into_floats(const Term& term, Rows rows, int64_t columns, bool triangular) {
   columns = round_up<int64_t>(columns, 8);
-  Product product = plan({term}, rows, columns, triangular, term.depth == Depth::kChannels);
+  Product product =
+      plan({term}, rows, columns, DK_FLOAT32, triangular, term.depth == Depth::kChannels);
   const Matrix out = take_matrix(DK_FLOAT32, rows, p_.heads, columns, product.parts);
   product.out = out;
   run(product);
@@ -204,7 +210,7 @@ Matrix Pipeline::scores(const Matrix& a, const Matrix& b) {
 
 void Pipeline::write_product(std::initializer_list<Term> terms, const View<4>& out,
                              int64_t channels) {
-  Product product = plan(terms, Rows::kTokens, channels, false, false);
+  Product product = plan(terms, Rows::kTokens, channels, out.dtype);
   product.out = given_tokens(out, p_.heads, channels);
   run(product);
 }
@@ -215,7 +221,7 @@ Matrix Pipeline::carry(Scan scan, const View<4>& start, const View<4>& end, cons
   Term sum = {keys, values, Form::kAtB, Depth::kTokens};
   if (!start && !chains() && !end) return {};
   if (!start && one_chunk) {
-    Product product = plan({sum}, Rows::kKeys, p_.value_dim, false, false);
+    Product product = plan({sum}, Rows::kKeys, p_.value_dim, end.dtype);
     product.out = given_states(end);
     run(product);
     return {};

@@ -111,27 +111,24 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   if (!summed || idle) return;
 
-  const auto store = [&](auto& strip, int first_row) {
+  cuda::with_element_type(p.out.tensor.view.dtype, [&]<class T>(T) {
+    auto& strip = cuda::dynamic_shared<Strip<T>>()[warp];
     cuda::BoxOrigin at = job.corner(p);
-    at.token += first_row;
+    at.token += row;
     at.channel += column;
-    __syncwarp();
-    drain(strip, p.out, whole_pieces, at, job.rows - first_row,
-          lesser(job.columns - column, kSide));
-    __syncwarp();
-  };
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if (p.out.tensor.view.dtype == DK_BFLOAT16) {
-      auto& strip = cuda::dynamic_shared<Strip<BFloat16>>()[warp];
-      fill(strip, cuda::round_to<BFloat16>(totals[i]));
-      store(strip, row + 16 * i);
-    } else {
-      auto& strip = cuda::dynamic_shared<Strip<float>>()[warp];
-      fill(strip, totals[i], 0);
-      store(strip, row + 16 * i);
+    for (int i = 0; i < 2; ++i, at.token += 16) {
+      if constexpr (sizeof(T) == 4) {
+        fill(strip, totals[i], 0);
+      } else {
+        fill(strip, cuda::round_to<T>(totals[i]));
+      }
+      __syncwarp();
+      drain(strip, p.out, whole_pieces, at, job.rows - row - 16 * i,
+            lesser(job.columns - column, kSide));
+      __syncwarp();
     }
-  }
+  });
 }
 
 void run(const Product& p, const Context& context) {

@@ -1,4 +1,5 @@
 // The steps of the wide kernels' forward pass. wide/passes.h has the formula.
+#include "ops/linear_attention/cuda/common.h"
 #include "ops/linear_attention/cuda/wide/pipeline.h"
 #include "ops/linear_attention/kernels.h"
 #include "platform/cuda/hopper.h"
@@ -30,11 +31,17 @@ size_t walk(const Problem& p, const Context& context, const Multiplier& multipli
       steps.needs_values(p.final_state) ? steps.weighted(p.v, v, Weight::kWrite) : Matrix{};
   if (const Matrix states = steps.carry({}, p.initial_state, p.final_state, k, written)) {
     const Ends stateless = {.first = !p.initial_state};
-    const Matrix across = steps.product({q, states, Form::kAB, Depth::kChannels, stateless},
-                                        Rows::kPositions, p.value_dim);
-    steps.launch(join, Joining{o_within, across, stateless, Weight::kRead, o});
+    without_fallback([&] {
+      const Matrix across = steps.product({q, states, Form::kAB, Depth::kChannels, stateless},
+                                          Rows::kPositions, p.value_dim);
+      steps.launch(join, Joining{o_within, across, stateless, Weight::kRead, o});
+    });
   }
   return steps.workspace_bytes();
+}
+
+Verdict supports_forward(const Problem& p, const Context& context) {
+  return supports(p, context, {p.o});
 }
 
 template <const Multiplier& kMultiplier>
@@ -48,7 +55,7 @@ constinit const Kernel<Problem> kCudaHopperWide = {
     .name = "cuda_hopper_wide",
     .backend = Backend::kCuda,
     .unavailable = cuda::needs_hopper,
-    .supports = wide::supports,
+    .supports = wide::supports_forward,
     .workspace_bytes = wide::Row<wide::kHopper>::workspace_bytes,
     .run = wide::Row<wide::kHopper>::run};
 #endif
@@ -56,7 +63,7 @@ constinit const Kernel<Problem> kCudaHopperWide = {
 constinit const Kernel<Problem> kCudaWide = {
     .name = "cuda_wide",
     .backend = Backend::kCuda,
-    .supports = wide::supports,
+    .supports = wide::supports_forward,
     .workspace_bytes = wide::Row<wide::kPortable>::workspace_bytes,
     .run = wide::Row<wide::kPortable>::run};
 

@@ -159,7 +159,7 @@ size_t walk(const backward::Problem& p, const Context& context, const Multiplier
 
 Verdict supports_backward(const backward::Problem& p, const Context& context) {
   if (p.grad_history) return declines("it takes no gradient of the history");
-  return supports(p.forward, context);
+  return supports(p.forward, context, {p.grad_o, p.grad_q, p.grad_k, p.grad_v});
 }
 
 template <const Multiplier& kMultiplier>

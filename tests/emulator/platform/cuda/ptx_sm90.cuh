@@ -84,37 +84,70 @@ inline void wait_for_stores_to_read() {
 
 // A product reads shared memory and writes its result only when it is waited for.
 struct PendingProduct {
-  float (*d)[4];
-  int eighths;
-  float a[2][16];  // This lane's two rows.
-  uint64_t descriptor;
-  bool transpose_b;
-  bool accumulate;
+  // A matrix in shared memory.
+  struct Operand {
+    uint64_t descriptor = 0;
+    bool transposed = false;
 
-  DK_UNCHECKED void run() const {
-    const uint32_t start = (descriptor & 0x3fffU) * 16;
-    const uint32_t leading = (descriptor >> 16U & 0x3fffU) * 16;
-    const uint32_t stride = (descriptor >> 32U & 0x3fffU) * 16;
-    if (descriptor >> 62U != 1) emulator::trap("only the 128-byte swizzle is emulated");
-    const unsigned char* shared = emulator::shared_memory();
-    const int first_column = emulator::lane() % 4 * 2;
-    for (int i = 0; i < 2 * eighths; ++i) {
-      const int n = i / 2 * 8 + first_column + i % 2;
-      float* out = d[i / 2] + i % 2;
-      float upper = accumulate ? out[0] : 0;
-      float lower = accumulate ? out[2] : 0;
-#pragma GCC unroll 16
-      for (int k = 0; k < 16; ++k) {
-        const uint32_t at = transpose_b
-                                ? n / 64 * leading + n % 64 * 2 + k / 8 * stride + k % 8 * 128
-                                : n / 8 * stride + n % 8 * 128 + k * 2;
-        const uint32_t address = start + at;
-        const float b = to_float(*reinterpret_cast<const BFloat16*>(shared + swizzle(address)));
-        upper += a[0][k] * b;
-        lower += a[1][k] * b;
+    // Widens `count` rows of a, or columns of b, from `first`: to[k * count + i].
+    DK_UNCHECKED void widen(int first, int count, float* to) const {
+      const uint32_t start = (descriptor & 0x3fffU) * 16;
+      const uint32_t leading = (descriptor >> 16U & 0x3fffU) * 16;
+      const uint32_t stride = (descriptor >> 32U & 0x3fffU) * 16;
+      if (descriptor >> 62U != 1) emulator::trap("only the 128-byte swizzle is emulated");
+      const unsigned char* shared = emulator::shared_memory();
+      const int step = transposed ? 1 : count;
+      for (int i = 0; i < count; i += transposed ? 8 : 1) {
+        for (int k = 0; k < 16; k += transposed ? 1 : 8) {
+          const int n = first + i;
+          const uint32_t at = transposed
+                                  ? n / 64 * leading + n % 64 * 2 + k / 8 * stride + k % 8 * 128
+                                  : n / 8 * stride + n % 8 * 128 + k * 2;
+          const auto* piece = reinterpret_cast<const BFloat16*>(shared + swizzle(start + at));
+#pragma GCC unroll 8
+          for (int e = 0; e < 8; ++e) to[k * count + i + e * step] = to_float(piece[e]);
+        }
       }
-      out[0] = upper;
-      out[2] = lower;
+    }
+  };
+
+  float* d;
+  int columns;
+  bool accumulate;
+  Operand b;
+  Operand a = {};  // Without a descriptor, it is in `registers`.
+  uint32_t registers[4] = {};
+
+  // A warp's 16 rows, all done by one lane, which is several times quicker than each for itself.
+  DK_UNCHECKED static void run(const PendingProduct* const* lanes, size_t index) {
+    using Four = float __attribute__((vector_size(16), aligned(4)));
+    static float left[16 * 16];
+    static float right[16 * 256];
+    const PendingProduct& p = lanes[0][index];
+    p.b.widen(0, p.columns, right);
+    if (p.a.descriptor != 0) p.a.widen(emulator::thread_rank() / 32 % 4 * 16, 16, left);
+    for (int i = 0; p.a.descriptor == 0 && i < 16 * 16; ++i) {
+      const int k = i / 16;
+      const int row = i % 16;
+      const uint32_t pair = lanes[row % 8 * 4 + k % 8 / 2][index].registers[k / 8 * 2 + row / 8];
+      left[i] = to_float(BFloat16{static_cast<uint16_t>(pair >> k % 2 * 16)});
+    }
+    for (int row = 0; row < 16; ++row) {
+      float* out[4];
+      for (int i = 0; i < 4; ++i) out[i] = lanes[row % 8 * 4 + i][index].d + row / 8 * 2;
+      for (int column = 0; column < p.columns; column += 16) {
+        Four sums[4] = {};
+#pragma GCC unroll 64
+        for (int i = 0; i < 64; ++i) {
+          const auto* terms = reinterpret_cast<const Four*>(right + i / 4 * p.columns + column);
+          sums[i % 4] += left[i / 4 * 16 + row] * terms[i % 4];
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < 16; ++i) {
+          float& sum = out[i % 8 / 2][column / 2 + i / 8 * 4 + i % 2];
+          sum = (p.accumulate ? sum : 0) + sums[i / 4][i % 4];
+        }
+      }
     }
   }
 };
@@ -126,13 +159,8 @@ struct ProductQueue {
 
 template <bool kTransposeB, int kEighths>
 void wgmma(float (&d)[kEighths][4], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
-  const LaneOperands* row =
-      emulator::exchange(widen_operands<BFloat16>(a, 0, 0)) + emulator::lane() / 4 * 4;
-  PendingProduct product{d, kEighths, {}, b, kTransposeB, accumulate};
-  for (int half = 0; half < 2; ++half) {
-    for (int k = 0; k < 16; ++k) product.a[half][k] = row[k % 8 / 2].a[k / 8 * 2 + half][k % 2];
-  }
-  emulator::thread_slot<ProductQueue>().open.push_back(product);
+  emulator::thread_slot<ProductQueue>().open.push_back(
+      {d[0], 8 * kEighths, accumulate, {b, kTransposeB}, {}, {a[0], a[1], a[2], a[3]}});
 }
 
 inline void wgmma_commit() {
@@ -144,7 +172,11 @@ template <int kPending>
 void wgmma_wait() {
   auto& groups = emulator::thread_slot<ProductQueue>().committed;
   for (; groups.size() > kPending; groups.pop_front()) {
-    for (const PendingProduct& product : groups.front()) product.run();
+    const PendingProduct* const* lanes = emulator::exchange(groups.front().data());
+    for (size_t i = 0; emulator::lane() == 0 && i < groups.front().size(); ++i) {
+      PendingProduct::run(lanes, i);
+    }
+    emulator::sync_warp();
   }
 }
 

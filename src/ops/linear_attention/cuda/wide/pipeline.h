@@ -11,7 +11,8 @@
 
 namespace dk::linear_attention::wide {
 
-Verdict supports(const Problem& p, const Context& context);
+// `others` are the call's token tensors besides q, k and v.
+Verdict supports(const Problem& p, const Context& context, std::initializer_list<View<4>> others);
 
 class Pipeline {
  public:
@@ -69,7 +70,7 @@ class Pipeline {
   Matrix staged(const View<4>& view, int64_t heads, int64_t channels, Weight weight);
   Matrix into_floats(const Term& term, Rows rows, int64_t columns, bool triangular);
   [[nodiscard]] Product plan(std::initializer_list<Term> terms, Rows rows, int64_t columns,
-                             bool triangular, bool may_split) const;
+                             dk_dtype dtype, bool triangular = false, bool may_split = false) const;
   void run(const Product& product) const;
 
   const Problem& p_;

@@ -91,13 +91,12 @@ class Squares {
   bool sums_rows_;
 };
 
-// Whether rows of `out` can be written 16 bytes at a time, from a Strip of the same dtype.
+// Whether rows of `out` can be written 16 bytes at a time.
 inline bool takes_whole_pieces(const Matrix& out) {
-  return out.tensor.view.dtype != DK_FLOAT16 && out.tensor.is_addressable() &&
-         out.tensor.size[3] % 8 == 0;
+  return out.tensor.is_addressable() && out.tensor.size[3] % 8 == 0;
 }
 
-// 16 rows of sums on their way out, as bf16 or float.
+// 16 rows of sums on their way out, in the output's dtype.
 template <class T>
 using Strip = cuda::SharedTile<T, 16, 256 / sizeof(T)>;
 
@@ -113,9 +112,8 @@ __device__ __forceinline__ void fill(Strip<float>& strip, const cuda::Accumulato
   }
 }
 
-template <int kColumns>
-__device__ __forceinline__ void fill(Strip<BFloat16>& strip,
-                                     const cuda::RegisterTile<BFloat16, kColumns>& sums) {
+template <class T, int kColumns>
+__device__ __forceinline__ void fill(Strip<T>& strip, const cuda::RegisterTile<T, kColumns>& sums) {
   const cuda::FragmentPlace place = {cuda::fresh_lane()};
 #pragma unroll
   for (int i = 0; i < kColumns / 4; ++i) {
@@ -130,7 +128,7 @@ __device__ __forceinline__ void drain(Strip<T>& strip, const Matrix& out, bool w
                                       cuda::BoxOrigin at, int rows, int columns) {
   constexpr int kColumns = Strip<T>::kColumns;
   const View<4>& view = out.tensor.view;
-  const int64_t corner = view.offset(at.batch, at.token, at.head, at.channel);
+  T* corner = view.pointer<T>(at.batch, at.token, at.head, at.channel);
   const int width = whole_pieces ? cuda::kVectorSize<T> : 1;
   const int end = lesser(rows, 16) * kColumns;
 #pragma unroll 1
@@ -138,11 +136,11 @@ __device__ __forceinline__ void drain(Strip<T>& strip, const Matrix& out, bool w
     const int row = i / kColumns;
     const int column = i % kColumns;
     if (column >= columns) continue;
-    const int64_t to = corner + view.offset(0, row, 0, column);
+    T* to = corner + view.offset(0, row, 0, column);
     if (whole_pieces) {
-      cuda::Vector<T>::load(strip.at(row, column)).store_global(static_cast<T*>(view.data) + to);
+      cuda::Vector<T>::load(strip.at(row, column)).store_global(to);
     } else {
-      view.store(to, to_float(*strip.at(row, column)));
+      *to = *strip.at(row, column);
     }
   }
 }

@@ -12,7 +12,7 @@ namespace dk::linear_attention::wide {
 
 inline constexpr int kTileRows = 128;
 inline constexpr int kNarrowTile = 128;
-inline constexpr int kBroadTile = 256;  // Only on Hopper, with one plane.
+inline constexpr int kBroadTile = 256;  // Only on Hopper, with one plane, and not into fp16.
 
 // Operands are bf16. A finer number is the sum of up to three planes, which lie `batches` apart, as
 // do the parts of an unfinished sum. With one head, the tensor serves all of them.
