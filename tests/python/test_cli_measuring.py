@@ -68,9 +68,7 @@ def test_check_passes_and_reaches_every_kernel(capsys):
     out = capsys.readouterr().out
     assert status == 0, out
     assert "declined" not in out
-    untested = {line.split()[0] for line in out.splitlines() if "untested" in line}
-    posed = ("delta_rule", "causal_conv", "gated_norm", "mixer", "affine_matmul")
-    assert not any(op.startswith(posed) for op in untested)
+    assert "untested" not in out
     for kernel in ours.choose_kernels(None, devices.usable()):
         assert f" {kernel.name} " in out
 
@@ -160,7 +158,9 @@ def test_peak_memory_counts_what_is_held_at_once(device):
 
 
 @pytest.mark.parametrize(
-    "peer", [peer for peer in PEERS if peer.device == "cpu"], ids=lambda p: p.name
+    "peer",
+    [peer for peer in PEERS if peer.device == "cpu" and "torch" not in peer.modules],
+    ids=lambda p: p.name,
 )
 def test_cpu_peers_compute_what_we_do(peer):
     if peer.missing:

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 
 from deltakern import Kernel
 from deltakern.cli import devices, ours
-from deltakern.cli.accuracy import Reference, SummaryReference, limit_of
+from deltakern.cli.accuracy import AnyReference, limit_of, make_reference
 from deltakern.cli.cases import (
     ELEMENT_BYTES,
+    AttentionCase,
     Case,
+    CentroidsCase,
     CommitCase,
     ConvCase,
     DeltaRuleCase,
@@ -20,6 +22,8 @@ from deltakern.cli.cases import (
     ProjectionCase,
     Rule,
     SummaryCase,
+    SuperpositionCase,
+    TopkCase,
 )
 from deltakern.cli.contender import DeclinedError
 from deltakern.cli.errors import one_line
@@ -45,10 +49,12 @@ class _Outcome:
 
 def all_cases() -> Iterator[tuple[Case, str]]:
     """Cases and their decays: each forward, and then with its backward pass."""
-    for case, decay in _forward_cases():
+    for case, decay in itertools.chain(_forward_cases(), _attention_cases()):
         yield case, decay
         is_step = isinstance(case, DeltaRuleCase | ConvCase) and case.is_step
-        if not is_step and not isinstance(case, SummaryCase | MixerCase | ProjectionCase):
+        if not is_step and not isinstance(
+            case, SummaryCase | MixerCase | ProjectionCase | TopkCase
+        ):
             yield replace(case, trains=True), decay
 
 
@@ -83,6 +89,23 @@ def _forward_cases() -> Iterator[tuple[Case, str]]:
         yield ProjectionCase(tokens, 136, 384, dtype, bits), ""
 
 
+def _attention_cases() -> Iterator[tuple[Case, str]]:
+    for dtype in ELEMENT_BYTES:
+        for sizes in ((64, 64), (128, 128), (40, 23)):
+            yield AttentionCase("gla", (70, 0, 7), 2, dtype, *sizes, True, resumes=True), "mild"
+        yield AttentionCase("gla", (130,), 1, dtype), "strong"
+        yield AttentionCase("retention", (1, 1), 2, dtype, resumes=True), "mild"
+        yield AttentionCase("dragon", (130, 130), 2, dtype, 24, 96), "zero"
+        for resumes in (False, True):
+            yield AttentionCase("dragon", (70,), 2, dtype, 512, 64, resumes=resumes), "mild"
+        for size, block_size in ((64, 64), (23, 5)):
+            yield CentroidsCase(2, 150, dtype, size, block_size), ""
+        yield TopkCase(1, 2500, dtype), ""
+        yield TopkCase(2, 150, dtype, 23, 5, top_k=3), ""
+        for size in (128, 23):
+            yield SuperpositionCase(2, 3, 37, dtype, size), ""
+
+
 def run(options: argparse.Namespace) -> int:
     """Returns 1 if any kernel is off by more than its limit, or fails."""
     targets = [devices.choose(options.device)] if options.device else devices.usable()
@@ -93,11 +116,7 @@ def run(options: argparse.Namespace) -> int:
         if not takers:
             continue
         inputs = make_inputs(case, "cpu", decay or "mild")
-        reference = (
-            SummaryReference(case, inputs)
-            if isinstance(case, SummaryCase)
-            else Reference(case, inputs)
-        )
+        reference = make_reference(case, inputs)
         title = f"{case}, {decay} decay" if decay else str(case)
         for kernel in takers:
             if outcome := _try(kernel, case, title, reference):
@@ -110,9 +129,7 @@ def run(options: argparse.Namespace) -> int:
     return int(failed > 0)
 
 
-def _try(
-    kernel: Kernel, case: Case, title: str, reference: Reference | SummaryReference
-) -> _Outcome | None:
+def _try(kernel: Kernel, case: Case, title: str, reference: AnyReference) -> _Outcome | None:
     limit = limit_of(case)
     try:
         inputs = with_own_state(reference.inputs)

@@ -7,13 +7,17 @@ import torch
 
 from deltakern.cli.cases import (
     DECAYS,
+    AttentionCase,
     Case,
+    CentroidsCase,
     ConvCase,
     DeltaRuleCase,
+    IndexCase,
     LayerCase,
     MixerCase,
     NormCase,
     ProjectionCase,
+    SuperpositionCase,
 )
 
 Tensors = dict[str, torch.Tensor]
@@ -32,16 +36,29 @@ def make_inputs(case: Case, device: str, decay: str = "mild") -> Tensors:
         inputs = _projection_inputs(case, generator)
     elif isinstance(case, LayerCase):
         inputs = _layer_inputs(case, generator)
+    elif isinstance(case, AttentionCase):
+        inputs = _attention_inputs(case, generator, DECAYS[decay])
+    elif isinstance(case, IndexCase):
+        inputs = _index_inputs(case, generator)
     elif isinstance(case, MixerCase):
         inputs = _mixer_inputs(case, generator, DECAYS[decay])
     else:
         inputs = _delta_rule_inputs(case, generator, DECAYS[decay])
     if case.trains:
-        output = inputs["v" if isinstance(case, DeltaRuleCase) else "x"]
+        output = _like_output(case, inputs)
         for name, like in (("output", output), ("state", inputs.get("initial_state"))):
             if like is not None:
                 inputs[GRADIENT + name] = torch.empty_like(like).normal_(generator=generator)
     return inputs
+
+
+def _like_output(case: Case, inputs: Tensors) -> torch.Tensor:
+    if isinstance(case, CentroidsCase):
+        return inputs["keys"][:, : case.blocks]
+    if isinstance(case, AttentionCase) and case.form == "dragon":
+        batch, tokens, heads, _ = inputs["q"].shape
+        return inputs["q"].new_empty(batch, heads, tokens, case.value_size).transpose(1, 2)
+    return next(inputs[name] for name in ("v", "x", "local") if name in inputs)
 
 
 def with_own_state(inputs: Tensors) -> Tensors:
@@ -49,7 +66,7 @@ def with_own_state(inputs: Tensors) -> Tensors:
     return {name: x.clone() if name.startswith("initial_") else x for name, x in inputs.items()}
 
 
-def boundaries(case: DeltaRuleCase, device: torch.device) -> torch.Tensor:
+def boundaries(case: DeltaRuleCase | AttentionCase, device: torch.device) -> torch.Tensor:
     """The case's `cu_seqlens`."""
     return torch.tensor([0, *itertools.accumulate(case.lengths)], dtype=torch.int32, device=device)
 
@@ -133,12 +150,43 @@ def _layer_inputs(case: LayerCase, generator: torch.Generator) -> Tensors:
     return inputs
 
 
-def _sequences(case: DeltaRuleCase, generator: torch.Generator) -> Tensors:
+def _attention_inputs(case: AttentionCase, generator: torch.Generator, strength: float) -> Tensors:
+    dtype, heads = getattr(torch, case.dtype), case.heads
+    batch, tokens = (1, sum(case.lengths)) if case.packed else (len(case.lengths), case.lengths[0])
+    decays = (batch, tokens, heads) if case.form == "gla" else (heads,)
+    g = _normal(generator, torch.float32, *decays).exp_().log1p_().mul_(-strength)
+    if case.form == "dragon":
+        q = _normal(generator, dtype, batch, heads, tokens, case.key_size).relu_()
+        v = _normal(generator, dtype, batch, tokens, 1, case.value_size)
+        inputs = {"q": q.mul_(case.key_size**-0.5).transpose(1, 2), "v": v, "decay": g.exp_()}
+    else:
+        sizes = {"q": case.key_size, "k": case.key_size, "v": case.value_size}
+        inputs = {n: _normal(generator, dtype, batch, tokens, heads, d) for n, d in sizes.items()}
+        inputs["g"] = g
+    return inputs | _sequences(case, generator)
+
+
+def _index_inputs(case: IndexCase, generator: torch.Generator) -> Tensors:
+    dtype = getattr(torch, case.dtype)
+    tokens = (case.batch, case.length)
+    shapes: dict[str, tuple[int, ...]]
+    if isinstance(case, SuperpositionCase):
+        stream = (case.batch, case.heads, case.length, case.size)
+        shapes = {"local": stream, "sparse": stream, "compressed": stream, "logits": (*tokens, 3)}
+    elif isinstance(case, CentroidsCase):
+        shapes = {"keys": (*tokens, case.size)}
+    else:
+        shapes = {"q": (*tokens, case.size), "centroids": (case.batch, case.blocks, case.size)}
+    return {name: _normal(generator, dtype, *shape) for name, shape in shapes.items()}
+
+
+def _sequences(case: DeltaRuleCase | AttentionCase, generator: torch.Generator) -> Tensors:
     inputs = {}
     if case.packed:
         inputs["cu_seqlens"] = boundaries(case, generator.device)
     if case.resumes:
-        shape = (len(case.lengths), case.value_heads, case.key_size, case.value_size)
+        heads = case.heads if isinstance(case, AttentionCase) else case.value_heads
+        shape = (len(case.lengths), heads, case.key_size, case.value_size)
         inputs["initial_state"] = _normal(generator, torch.float32, *shape).mul_(0.1)
     return inputs
 

@@ -103,6 +103,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     )
     add("--scaling", action="store_true", help="add rows of up to a million tokens")
     add("--uneven", action="store_true", help="add one long sequence among hundreds of short ones")
+    add("--large", action="store_true", help="add rows that take a CPU minutes and 16 GB")
     add(
         "--peers",
         type=_names,

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 import deltakern
-from deltakern.cli import layer, mixer
+from deltakern.cli import attention, layer, mixer
 from deltakern.cli.cases import (
+    AttentionCase,
     Case,
     ConvCase,
     DeltaRuleCase,
+    IndexCase,
     LayerCase,
     MixerCase,
     NormCase,
@@ -70,8 +72,10 @@ def bind(case: Case, inputs: Tensors, kernel: str | None = None, reuse: bool = F
         return replace(call, kernel=names, workspace_bytes=backward.workspace_bytes)
     plan = _plan(call.run)
     if reuse:
-        like = next(inputs[name] for name in "vxz" if name in inputs)
-        out = call.run() if isinstance(case, ProjectionCase) else torch.empty_like(like)
+        if isinstance(case, DeltaRuleCase | ConvCase):  # A run would advance their states.
+            out = torch.empty_like(next(inputs[name] for name in "vxz" if name in inputs))
+        else:
+            out = call.read(call.run())["output"]
         outputs = {"out": out}
         if isinstance(case, DeltaRuleCase) and not case.resumes:
             outputs["final_state"] = call.run()[1]
@@ -113,6 +117,10 @@ def _bind_forward(case: Case, inputs: Tensors, kernel: str | None) -> Call:
         arguments["backward_kernel"] = kernel
         if kernel not in [row.name for row in deltakern.kernels(case.op)]:
             arguments["kernel"] = None
+    if isinstance(case, AttentionCase):
+        return attention.bind_attention(case, arguments)
+    if isinstance(case, IndexCase):
+        return attention.bind_index(case, arguments)
     if isinstance(case, NormCase):
         return Call(partial(gated_rms_norm, **arguments, eps=case.eps), output_alone)
     if isinstance(case, SummaryCase):

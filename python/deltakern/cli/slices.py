@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from deltakern.cli.cases import (
+    AttentionCase,
     Case,
+    CentroidsCase,
     ConvCase,
     DeltaRuleCase,
-    LayerCase,
     MixerCase,
     NormCase,
     ProjectionCase,
+    SuperpositionCase,
 )
 from deltakern.cli.inputs import GRADIENT, Tensors
 
@@ -145,10 +147,10 @@ class _NormSlice:
 
 
 class _Whole:
-    """A layer's projections join all of its channels."""
+    """Keeps everything, as a layer must: its projections join all of its channels."""
 
     def isolate(self, inputs: Tensors) -> Tensors:
-        """It has no gradients."""
+        """No gradient sums across the slice's edge."""
         return inputs
 
     def pick(self, tensors: Tensors) -> list[Tensors]:
@@ -166,14 +168,72 @@ class _ProjectionSlice(_Whole):
         return [{name: x[indices.get(name, (self._rows,))] for name, x in tensors.items()}]
 
 
+class _AttentionSlice(_Whole):
+    """Gives up rows first, then heads, then value columns. Packed sequences stay together."""
+
+    def __init__(self, case: AttentionCase, budget: float) -> None:
+        self._shares_value = case.form == "dragon"
+        rows, tokens = len(case.lengths), case.lengths[0]
+        if case.packed:
+            rows, tokens = 1, sum(case.lengths)
+        # An output costs about as much as one of the rule's for every 32 key channels.
+        excess = rows * tokens * case.heads * case.value_size * case.key_size / 32 / budget
+        self._rows = slice(rows - 1, None) if excess > 1 and rows > 1 else slice(None)
+        excess /= rows
+        self._heads = slice(None, None, max(case.heads - 1, 1) if excess > 1 else 1)
+        excess *= len(range(case.heads)[self._heads]) / case.heads
+        self._columns = _every(case.value_size, excess)
+
+    def isolate(self, inputs: Tensors) -> Tensors:
+        """A decay's gradient sums over rows, a shared v's over heads, and most over columns."""
+        names = {f"{GRADIENT}output", f"{GRADIENT}state"}
+        return {n: _only(x, *self._index(n, x)) if n in names else x for n, x in inputs.items()}
+
+    def pick(self, tensors: Tensors) -> list[Tensors]:
+        return [{name: x[self._index(name, x)] for name, x in tensors.items()}]
+
+    def _index(self, name: str, x: Tensor) -> tuple[slice, ...]:
+        name, whole = name.removeprefix(GRADIENT), slice(None)
+        if x.ndim == 1:
+            return (whole if name == "cu_seqlens" else self._heads,)
+        if name.endswith("state"):
+            return self._rows, self._heads, whole, self._columns
+        heads = whole if name == "v" and self._shares_value else self._heads
+        return (self._rows, whole, heads, self._columns)[: 4 if name in {"v", "output"} else 3]
+
+
+class _CentroidsSlice(_Whole):
+    def __init__(self, case: CentroidsCase, budget: float) -> None:
+        self._rows = slice(None, None, max(case.batch - 1, 1))
+        self._channels = _every(case.size, min(case.batch, 2) * case.length * case.size / budget)
+
+    def pick(self, tensors: Tensors) -> list[Tensors]:
+        return [{name: x[self._rows, :, self._channels] for name, x in tensors.items()}]
+
+
+class _SuperpositionSlice(_Whole):
+    def __init__(self, case: SuperpositionCase, budget: float) -> None:
+        outputs = case.batch * case.heads * case.length * case.size
+        self._tokens = _every(case.length, outputs / budget)
+
+    def pick(self, tensors: Tensors) -> list[Tensors]:
+        return [{name: x[..., self._tokens, :] for name, x in tensors.items()}]
+
+
 def choose_slice(case: Case, budget: float) -> _RuleSlice | _ConvSlice | _NormSlice | _Whole:
     """A slice with about `budget` outputs."""
+    if isinstance(case, AttentionCase):
+        return _AttentionSlice(case, budget)
+    if isinstance(case, CentroidsCase):
+        return _CentroidsSlice(case, budget)
+    if isinstance(case, SuperpositionCase):
+        return _SuperpositionSlice(case, budget)
     if isinstance(case, ConvCase):
         return _ConvSlice(case, budget)
     if isinstance(case, ProjectionCase):
         return _ProjectionSlice(case, budget)
-    if isinstance(case, LayerCase):
-        return _Whole()
     if isinstance(case, MixerCase):
         return _MixerSlice(case, budget)
-    return _NormSlice(case, budget) if isinstance(case, NormCase) else _RuleSlice(case, budget)
+    if isinstance(case, NormCase):
+        return _NormSlice(case, budget)
+    return _RuleSlice(case, budget) if isinstance(case, DeltaRuleCase) else _Whole()

@@ -25,7 +25,9 @@ class Step:
         }
         arguments = {name: x.detach() for name, x in inputs.items() if GRADIENT not in name}
         self._leaves = {
-            name: x.requires_grad_() for name, x in arguments.items() if x.is_floating_point()
+            name: x.requires_grad_()
+            for name, x in arguments.items()
+            if x.is_floating_point() and name not in case.constants
         }
         with torch.enable_grad():
             self._call = bind(case, arguments)

@@ -70,7 +70,7 @@ def _measure(options: argparse.Namespace) -> results.Run:
     # Threads must be pinned before torch loads, so torch cannot be asked about the device yet.
     pinned = (options.device or devices.built()[-1]) == "cpu" and pin_threads()
     device = devices.choose(options.device)
-    suites = [suite for suite in ("scaling", "uneven") if getattr(options, suite)]
+    suites = [suite for suite in ("scaling", "uneven", "large") if getattr(options, suite)]
     rows = select_rows(device, options.rows, suites)
     peers = select_peers(device, options.peers)
     absent = [peer.name for peer in PEERS if peer.device == device and peer.missing]

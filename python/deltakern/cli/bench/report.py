@@ -142,9 +142,17 @@ def _means_table(run: Run) -> Table:
     for kind in dict.fromkeys(row.name.split("-")[0] for row in run.rows):
         rows = [row for row in run.rows if row.name.split("-")[0] == kind]
         for ours in _names(run, ours=True):
-            for peer in _names(run, ours=False):
-                ratios = [r for row in rows if (r := _speedup(row, ours, _find(row, peer)))]
-                if len(ratios) > 1:
+            by_peer = {
+                peer: [_speedup(row, ours, _find(row, peer)) for row in rows]
+                for peer in _names(run, ours=False)
+            }
+            least = [
+                min(filter(None, row), default=None) for row in zip(*by_peer.values(), strict=True)
+            ]
+            if least not in by_peer.values():
+                by_peer["each row's fastest"] = least
+            for peer, found in by_peer.items():
+                if len(ratios := [ratio for ratio in found if ratio]) > 1:
                     mean = statistics.geometric_mean(ratios)
                     table.add(kind, ours, peer, str(len(ratios)), _times(min(ratios)), _times(mean))
     return table

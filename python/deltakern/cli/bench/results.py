@@ -39,7 +39,7 @@ class Trial:
     correct: bool
     time: float | None = None  # On a GPU, in a CUDA graph.
     eager: float | None = None
-    peak_bytes: int | None = None  # Of a forward and backward pass, beyond the inputs.
+    peak_bytes: int | None = None  # Beyond the inputs; in training and top-k rows.
 
 
 @dataclass

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from deltakern.cli.cases import (
+    AttentionCase,
     Case,
+    CentroidsCase,
     ConvCase,
     DeltaRuleCase,
     LayerCase,
@@ -13,10 +15,21 @@ from deltakern.cli.cases import (
     NormCase,
     ProjectionCase,
     Rule,
+    SuperpositionCase,
+    TopkCase,
 )
 from deltakern.cli.errors import UsageError
 
 _UNCACHED_BYTES = 600 << 20
+
+# B, H, T, N and E of Dragon Hatchling models.
+_DRAGON_SHAPES = (
+    (4, 8, 128, 24, 96),
+    (6, 8, 512, 128, 512),
+    (1, 4, 256, 16384, 256),
+    (1, 1, 128, 65536, 256),
+    (32, 4, 512, 8192, 256),
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +38,7 @@ class Row:
 
     name: str
     case: Case
-    # "scaling" and "uneven" rows run only on request, and compare us with ourselves.
+    # Other suites run only on request. "scaling" and "uneven" compare us with ourselves.
     suite: str = "main"
     baseline: str | None = None  # The row that this one's time and workspace are divided by.
     copies: int | None = None  # Input sets to rotate over. None: what the device's method asks.
@@ -85,9 +98,32 @@ def _projections(length: int, dtype: str, on_gpu: bool) -> Iterator[Row]:
     yield _streaming("layer-step-dense", LayerCase(step, 2560, bits=0))
 
 
+def _dragon(kind: str, shape: tuple[int, ...], dtype: str, suite: str = "main") -> Row:
+    batch, heads, length, *sizes = shape
+    case = AttentionCase("dragon", (length,) * batch, heads, dtype, sizes[0], sizes[1], trains=True)
+    return Row(f"train_{kind}-{'x'.join(map(str, shape))}", case, suite)
+
+
+def _linear_attention(batch: int, length: int, dtype: str) -> Iterator[Row]:
+    gla = AttentionCase("gla", (length,) * batch, 32, dtype)
+    rows = [Row(f"{c.form}-{batch}x{length}", c) for c in (gla, replace(gla, form="retention"))]
+    yield from (rows[0], *_training(*rows))
+
+
+def _block_index(batch: int, dtype: str) -> Iterator[Row]:
+    yield Row("topk-65536", TopkCase(1, 65_536, dtype))
+    yield Row("scaling-topk-1048576", TopkCase(1, 1_048_576, dtype), "scaling", "topk-65536")
+    cases: dict[str, Case] = {
+        f"centroids-{8 * batch}x65536": CentroidsCase(8 * batch, 65_536, dtype),
+        f"superposition-{batch}x8192": SuperpositionCase(batch, 16, 8192, dtype),
+    }
+    rows = [Row(name, case, shows_bandwidth=True) for name, case in cases.items()]
+    yield from (*rows, *_training(*rows))
+
+
 def _training(*rows: Row) -> Iterator[Row]:
     for row in rows:
-        yield Row(f"train_{row.name}", replace(row.case, trains=True))
+        yield replace(row, name=f"train_{row.name}", case=replace(row.case, trains=True))
 
 
 def _scaling(rule: Rule, heads: tuple[int, int], dtype: str, trains: bool = False) -> Iterator[Row]:
@@ -140,6 +176,12 @@ def _cuda_rows() -> Iterator[Row]:
         _prefill("gdn2", 1, 8192, (32, 32), dtype, True),
         *_around_the_rule(8192, dtype),
     )
+    yield from (_dragon("dragon", shape, dtype) for shape in _DRAGON_SHAPES)
+    yield from (_dragon("dragon_fp32", shape, "float32") for shape in _DRAGON_SHAPES)
+    yield from _linear_attention(1, 8192, dtype)
+    yield from _linear_attention(8, 4096, dtype)
+    yield Row("topk_fp32-65536", TopkCase(1, 65_536, "float32"))
+    yield from _block_index(4, dtype)
     yield from _scaling("gdn", (16, 32), dtype)
     yield from _scaling("gdn", (16, 32), dtype, trains=True)
     yield from _scaling("kda", (8, 8), dtype)
@@ -164,6 +206,10 @@ def _cpu_rows() -> Iterator[Row]:
         _prefill("gdn2", 1, 512, (32, 32), dtype, False),
         *_around_the_rule(512, dtype),
     )
+    *lesser, largest = _DRAGON_SHAPES
+    yield from (_dragon("dragon", shape, dtype) for shape in (*lesser, (1, *largest[1:])))
+    yield _dragon("large_dragon", largest, dtype, "large")
+    yield from _block_index(1, dtype)
     yield from _scaling("gdn", (1, 2), dtype)
     yield from _scaling("gdn", (1, 2), dtype, trains=True)
     yield from _uneven("gdn", (2, 4), dtype, 64)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
-from deltakern.cli.accuracy import Reference, limit_of
+from deltakern.cli.accuracy import AnyReference, limit_of, make_reference
 from deltakern.cli.bench import timing
 from deltakern.cli.bench.memory import peak_bytes
 from deltakern.cli.bench.published import figures_for
 from deltakern.cli.bench.results import Entry, Machine, RowResult, Trial
 from deltakern.cli.bench.rows import Row
-from deltakern.cli.cases import Case, DeltaRuleCase
+from deltakern.cli.cases import AttentionCase, Case, DeltaRuleCase, TopkCase
 from deltakern.cli.contender import Call, DeclinedError
 from deltakern.cli.errors import one_line
 from deltakern.cli.inputs import Tensors, make_inputs, with_own_state
@@ -50,7 +50,7 @@ def run_row(row: Row, contenders: Sequence[Contender], method: Method) -> RowRes
     result = RowResult(row.name, str(case), floor, limit_of(case), row.baseline, entries)
     if row.shows_bandwidth:
         result.memory_floor = method.machine.floor(case.moved_bytes, 0)
-    for decay in method.decays if isinstance(case, DeltaRuleCase) else ["none"]:
+    for decay in method.decays if isinstance(case, DeltaRuleCase | AttentionCase) else ["none"]:
         racing = [
             (contender, entry)
             for contender, entry in zip(contenders, entries, strict=True)
@@ -90,7 +90,7 @@ def _run_decay(
     if device == "cuda":
         torch.cuda.empty_cache()
     inputs = make_inputs(case, device, decay)
-    reference = Reference(case, inputs, _REFERENCE_BUDGET)
+    reference = make_reference(case, inputs, _REFERENCE_BUDGET)
     copies = [inputs]
     for _ in range((row.copies or _copies(case, device)) - 1):
         copies.append({name: x.clone() for name, x in inputs.items()})
@@ -102,7 +102,7 @@ def _run_decay(
         with _recording(entry):
             trial = entry.trials[decay] = _check(contender, entry, case, reference)
             calls = [_ready(contender, case, copy, number) for number, copy in enumerate(copies)]
-            if case.trains:
+            if case.trains or isinstance(case, TopkCase):
                 trial.peak_bytes = peak_bytes(calls[0], device)
             if device == "cuda":
                 trial.eager = timing.eager_time(calls, method.seconds)
@@ -125,7 +125,7 @@ def _ready(contender: Contender, case: Case, inputs: Tensors, number: int) -> Ca
     return call.run
 
 
-def _check(contender: Contender, entry: Entry, case: Case, reference: Reference) -> Trial:
+def _check(contender: Contender, entry: Entry, case: Case, reference: AnyReference) -> Trial:
     call = contender.bind(case, with_own_state(reference.inputs))
     entry.kernel, entry.workspace_bytes = call.kernel, call.workspace_bytes
     error = reference.error(call.read(call.run()))

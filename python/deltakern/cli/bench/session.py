@@ -84,7 +84,7 @@ def _lineup(
                 lineup.append(Contender("deltakern parts", True, ours.bind_parts))
         elif any((kernel.op, kernel.name) == (op, name) for kernel in kernels):
             lineup.append(Contender(name, True, partial(ours.bind, kernel=name)))
-    if row.suite == "main":
+    if row.suite in ("main", "large"):
         lineup += [Contender(peer.name, False, peer.bind) for peer in peers if op in peer.ops]
     return lineup
 
@@ -98,5 +98,5 @@ def _versions(device: str, peers: Sequence[Peer]) -> dict[str, str]:
     if device == "cuda" and peers and "triton" in sys.modules:
         versions["triton"] = sys.modules["triton"].__version__
     for peer in peers:
-        versions |= peer.version()
+        versions = {**versions, **peer.version(), "torch": versions["torch"]}
     return versions

@@ -57,10 +57,13 @@ def _training(*ops: str) -> tuple[str, ...]:
 _RULE = ("delta_rule",)
 _BOTH = ("delta_rule", "causal_conv")
 _ALL = _training(*_BOTH, "gated_norm")
+_ATTENTION = _training("linear_attention")
+_INDEX = ("block_topk", *_training("block_centroids", "superposition"))
+_PLAIN = {"torch-masked": _ATTENTION, "torch-chunked": _ATTENTION, "torch-index": _INDEX}
 _ONNX = {"onnxruntime": "onnxruntime", "onnx": "onnx"}
 
 PEERS = (
-    Peer("fla", "cuda", (*_ALL, "mixer"), {"fla": "fla-core"}),
+    Peer("fla", "cuda", (*_ALL, "mixer", *_ATTENTION), {"fla": "fla-core"}),
     Peer("flashinfer", "cuda", _RULE, {"flashinfer": "flashinfer-python"}),
     Peer("flash-qla", "cuda", _training(*_RULE), {"flash_qla": "flash-qla"}),
     Peer("cudnn", "cuda", _RULE, {"cudnn": "nvidia-cudnn-frontend"}),
@@ -68,6 +71,11 @@ PEERS = (
     Peer("transformers", "cpu", _ALL, {"transformers": "transformers"}),
     Peer("onnxruntime", "cpu", _BOTH, _ONNX),
     Peer("onnxruntime-gdn", "cpu", _RULE, _ONNX),
+    *(
+        Peer(name, device, ops, {"torch": "torch"})
+        for device in ("cuda", "cpu")
+        for name, ops in _PLAIN.items()
+    ),
 )
 
 

@@ -13,8 +13,9 @@ from fla.modules.norm.fused_norm_gate import rms_norm_gated
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from fla.ops.gdn2 import chunk_gdn2, fused_recurrent_gdn2
 from fla.ops.kda import chunk_kda, fused_recurrent_kda
+from fla.ops.simple_gla import chunk_simple_gla
 
-from deltakern.cli.cases import Case, ConvCase, DeltaRuleCase, MixerCase, NormCase
+from deltakern.cli.cases import AttentionCase, Case, ConvCase, DeltaRuleCase, MixerCase, NormCase
 from deltakern.cli.contender import Call, DeclinedError, output_alone
 from deltakern.cli.inputs import Tensors, make_inputs
 from deltakern.cli.mixer import split_heads
@@ -37,6 +38,8 @@ def bind(case: Case, inputs: Tensors) -> Call:
         return Call(partial(rms_norm_gated, *tensors, eps=case.eps), output_alone)
     if isinstance(case, MixerCase):
         return _bind_mixer(case, inputs)
+    if isinstance(case, AttentionCase):
+        return _bind_attention(case, inputs)
     assert isinstance(case, DeltaRuleCase)
     if not case.is_step and not case.trains and inputs["q"].is_cuda:  # No training row is short.
         _autotune(dataclasses.replace(case, lengths=(8192,)))
@@ -58,6 +61,14 @@ def _bind_rule(case: DeltaRuleCase, inputs: Tensors) -> Call:
             use_qk_l2norm_in_kernel=case.normalize,
         )
     )
+
+
+def _bind_attention(case: AttentionCase, inputs: Tensors) -> Call:
+    if case.form == "dragon":
+        raise DeclinedError("it has no strict form")
+    names = {"g": "g_gamma"} if case.form == "retention" else {}
+    arguments = {names.get(name, name): x for name, x in inputs.items()}
+    return Call(partial(chunk_simple_gla, **arguments, output_final_state=case.resumes))
 
 
 def _bind_mixer(case: MixerCase, inputs: Tensors) -> Call:

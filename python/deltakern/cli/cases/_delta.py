@@ -1,44 +1,15 @@
-"""The problems that `check` and `bench` pose, as plain data."""
+"""The cases of a delta-rule layer and its parts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar, Literal
+
+from deltakern.cli.cases._passes import ELEMENT_BYTES, Passes
 
 Rule = Literal["gdn", "kda", "gdn2"]
 
-ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
-
-# The log decay is -strength * softplus(normal).
-DECAYS = {"mild": 0.1, "zero": 0.0, "strong": 10.0}
-
 
 @dataclass(frozen=True)
-class _Passes:
-    """What the ops' cases share."""
-
-    op: ClassVar[str]
-
-    trains: bool = field(default=False, kw_only=True)  # A backward pass follows the forward.
-
-    @property
-    def judged_op(self) -> str:
-        """The op whose kernels are asked for by name."""
-        return f"{self.op}_backward" if self.trains else self.op
-
-    def _bytes(self, inputs: int, outputs: int) -> int:
-        """A backward pass reads the inputs and the outputs' gradients, and writes the inputs'."""
-        return 3 * inputs + 2 * outputs if self.trains else inputs + outputs
-
-    def _flops(self, forward: int) -> int:
-        """Each product has two gradients."""
-        return 3 * forward if self.trains else forward
-
-    def _described(self, *parts: str, **flags: bool) -> str:
-        flags["training"] = self.trains
-        return ", ".join([*parts, *(name for name, on in flags.items() if on)])
-
-
-@dataclass(frozen=True)
-class DeltaRuleCase(_Passes):
+class DeltaRuleCase(Passes):
     """One call of the delta rule. It always returns an fp32 final state."""
 
     op: ClassVar[str] = "delta_rule"
@@ -159,7 +130,7 @@ class CommitCase(MixerCase):
 
 
 @dataclass(frozen=True)
-class ConvCase(_Passes):
+class ConvCase(Passes):
     """One causal convolution with silu and no bias, as the delta-rule models have it."""
 
     op: ClassVar[str] = "causal_conv"
@@ -200,7 +171,7 @@ class ConvCase(_Passes):
 
 
 @dataclass(frozen=True)
-class NormCase(_Passes):
+class NormCase(Passes):
     """One gated RMS norm with a weight and silu."""
 
     op: ClassVar[str] = "gated_norm"
@@ -229,7 +200,7 @@ class NormCase(_Passes):
 
 
 @dataclass(frozen=True)
-class ProjectionCase(_Passes):
+class ProjectionCase(Passes):
     """One product with an N x K matrix. It never trains."""
 
     op: ClassVar[str] = "affine_matmul"
@@ -272,7 +243,7 @@ class ProjectionCase(_Passes):
 
 
 @dataclass(frozen=True)
-class LayerCase(_Passes):
+class LayerCase(Passes):
     """A GatedDeltaLayer around an unpacked GDN mixer without a journal. It never trains."""
 
     op: ClassVar[str] = "layer"
@@ -321,6 +292,3 @@ class LayerCase(_Passes):
         """A short description."""
         weights = f"{self.bits} bits" if self.bits else "dense"
         return f"layer of width {self.hidden_size}, {weights}, around the {self.mixer}"
-
-
-Case = DeltaRuleCase | ConvCase | NormCase | ProjectionCase | LayerCase
