@@ -83,7 +83,7 @@ def test_plain_torch_computes_what_we_do(device, case):
     peers = [peer for peer in PEERS if peer.device == device and peer.name.startswith("torch")]
     method = Method(Machine(device, "any", 1e8), ["mild"], seconds=0)
     entries = run_row(row, session._lineup(row, device, ["auto"], [], peers), method).entries
-    assert sum(not entry.ours for entry in entries) == 1 + isinstance(case, AttentionCase)
+    assert sum(not entry.ours for entry in entries) == (3 if isinstance(case, AttentionCase) else 1)
     for entry in entries:
         (trial,) = entry.trials.values()
         assert trial.error < limit_of(case), entry

@@ -59,7 +59,12 @@ _BOTH = ("delta_rule", "causal_conv")
 _ALL = _training(*_BOTH, "gated_norm")
 _ATTENTION = _training("linear_attention")
 _INDEX = ("block_topk", *_training("block_centroids", "superposition"))
-_PLAIN = {"torch-masked": _ATTENTION, "torch-chunked": _ATTENTION, "torch-index": _INDEX}
+_PLAIN = {
+    "torch-masked": _ATTENTION,
+    "torch-chunked": _ATTENTION,
+    "torch-tuned": _ATTENTION,
+    "torch-index": _INDEX,
+}
 _ONNX = {"onnxruntime": "onnxruntime", "onnx": "onnx"}
 
 PEERS = (

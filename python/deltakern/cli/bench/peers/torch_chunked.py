@@ -26,7 +26,7 @@ def _chunked(q: Tensor, v: Tensor, decay: Tensor) -> Tensor:
     state, outputs = None, []
     for query, value in zip(queries, values, strict=True):
         count = query.shape[2]
-        out = attend(query, value, mask[:, :count, :count])
+        out = attend(query @ query.mT, value, mask[:, :count, :count])
         outputs.append(out if state is None else out.addcmul(query @ state, reads[:, :count]))
         if len(outputs) < len(queries):
             written = query.mT @ (value * writes)

@@ -11,7 +11,7 @@ from deltakern.cli.contender import Call, DeclinedError, output_alone
 from deltakern.cli.inputs import Tensors
 
 # The query blocks that are scored at once: the fastest of the counts tried.
-_SLAB_BLOCKS = {"cpu": 32, "cuda": 256}
+_SLAB_BLOCKS = {"cpu": 32, "cuda": 128}
 
 
 def bind(case: Case, inputs: Tensors) -> Call:

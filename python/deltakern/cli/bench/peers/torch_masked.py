@@ -12,7 +12,7 @@ from deltakern.cli.inputs import Tensors
 
 def bind(case: Case, inputs: Tensors) -> Call:
     """Autograd differentiates it."""
-    return bind_form(case, inputs, lambda q, v, decay: attend(q, v, decay_mask(decay, q)))
+    return bind_form(case, inputs, lambda q, v, decay: attend(q @ q.mT, v, decay_mask(decay, q)))
 
 
 def bind_form(
@@ -33,7 +33,6 @@ def decay_mask(decay: Tensor, q: Tensor) -> Tensor:
     return (decay[:, None, None] ** (steps[:, None] - steps).clamp(min=0)).tril(-1).to(q.dtype)
 
 
-def attend(q: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+def attend(scores: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     """With the heads stacked as rows, v is not copied and its gradient needs no extra sum."""
-    scores = (q @ q.mT) * mask
-    return (scores.flatten(1, 2) @ v[:, 0]).unflatten(1, q.shape[1:3])
+    return ((scores * mask).flatten(1, 2) @ v[:, 0]).view(*scores.shape[:3], -1)
