@@ -23,7 +23,7 @@ BLOCK, TOP_K, WINDOW, SINKS = 8, 3, 16, 4
 
 def split_heads(x: Tensor) -> tuple[Tensor, ...]:
     """[B, T, n * WIDTH] as n tensors of [B, H, T, D]."""
-    return x.unflatten(2, (-1, HEADS, WIDTH // HEADS)).permute(2, 0, 3, 1, 4).unbind()
+    return x.view(*x.shape[:2], -1, HEADS, WIDTH // HEADS).permute(2, 0, 3, 1, 4).unbind()
 
 
 class Dgda(nn.Module):
@@ -97,7 +97,8 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, cache: Cache) -> Tensor:
         x = x + self.out(self.mixer(self.norm(x), cache).transpose(1, 2).flatten(2))
-        return x.add(self.mlp(x))
+        update: Tensor = self.mlp(x)
+        return x + update
 
 
 class Hybrid(nn.Module):

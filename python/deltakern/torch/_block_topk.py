@@ -1,6 +1,6 @@
 """The choice of blocks for each query."""
 
-from typing import Literal, overload
+from typing import Literal, cast, overload
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from deltakern.torch._operation import BackwardChoice, Operation
 
 def _count_slots(centroids: Tensor, top_k: int, strict: bool) -> int:
     # In strict mode the centroids do not bound the choice, as a query's own block needs none.
-    return top_k if strict else torch.sym_min(top_k, centroids.shape[1])
+    return top_k if strict else cast(int, torch.sym_min(top_k, centroids.shape[1]))
 
 
 def _new_indices(

@@ -27,12 +27,12 @@ def bind(case: Case, inputs: Tensors) -> Call:
 
 
 def _superposition(local: Tensor, sparse: Tensor, compressed: Tensor, logits: Tensor) -> Tensor:
-    first, second, third = logits[:, None].softmax(-1).split(1, -1)
+    first, second, third = logits[:, None].softmax(-1).chunk(3, -1)
     return (local * first).addcmul_(sparse, second).addcmul_(compressed, third)
 
 
 def _centroids(case: CentroidsCase, keys: Tensor) -> Tensor:
-    blocks = keys.unflatten(1, (case.blocks, case.block_size))
+    blocks = keys.view(case.batch, case.blocks, case.block_size, -1)
     return (blocks.mean(2) + blocks.amax(2)) / 2
 
 
