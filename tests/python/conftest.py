@@ -23,6 +23,13 @@ def device(request):
     return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
 
 
+@pytest.fixture(params=[torch.float64, torch.float32, torch.bfloat16, torch.float16], ids=str)
+def float_dtype(request, device):
+    if device == "cuda" and request.param == torch.float64:
+        pytest.skip("float64 runs on the host only")
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def _seed_and_forget_fallbacks():
     torch.manual_seed(0)

@@ -55,8 +55,8 @@ def test_16_bit_inputs_keep_a_float32_rho(device, dtype):
     assert_gradients(recurrent_attention, oracle, arguments, dtype)
 
 
-def test_gradcheck(device):
-    gradcheck(recurrent_attention, inputs(device, size=(1, 3, 3, 2, 2)))
+def test_gradcheck():
+    gradcheck(recurrent_attention, inputs("cpu", size=(1, 3, 3, 2, 2)))
 
 
 def test_no_tokens(device):

@@ -10,8 +10,6 @@ from oracles import assert_close, random, rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::deltakern.FallbackWarning")
 
-DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
-
 
 def inputs(device, dtype=torch.float32, size=(2, 3, 19, 16, 24)):
     batch, heads, tokens, key_dim, value_dim = size
@@ -50,15 +48,14 @@ def test_signatures():
         assert ", ".join(str(p.replace(annotation=p.empty)) for p in parameters) == expected[name]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_prefill_in_each_dtype(device, dtype):
-    arguments = inputs(device, dtype, (1, 2, 70, 64, 64))
+def test_prefill_in_each_dtype(device, float_dtype):
+    arguments = inputs(device, float_dtype, (1, 2, 70, 64, 64))
     before = arguments["initial_state"].clone()
     for found, right in zip(maba.dgda_prefill(**arguments), dgda(**arguments), strict=True):
-        assert found.dtype == dtype
+        assert found.dtype == float_dtype
         assert_close(found, right)
     assert torch.equal(arguments["initial_state"], before)
-    assert_gradients(maba.dgda_prefill, dgda, arguments, dtype)
+    assert_gradients(maba.dgda_prefill, dgda, arguments, float_dtype)
 
 
 @pytest.mark.parametrize("both", [False, True])
@@ -95,8 +92,8 @@ def test_steps_follow_prefill(device, keeps_axis):
     assert_close(state, final)
 
 
-def test_gradcheck(device):
-    arguments = inputs(device, size=(1, 1, 3, 2, 3))
+def test_gradcheck():
+    arguments = inputs("cpu", size=(1, 1, 3, 2, 3))
     gradcheck(maba.dgda_prefill, arguments)
     state = arguments.pop("initial_state")
     gradcheck(maba.dgda_step, {n: x[:, :, 0] for n, x in arguments.items()} | {"state": state})
@@ -157,11 +154,13 @@ def test_a_step_takes_one_token_of_a_floating_dtype():
         maba.dgda_step(**{name: x[:, :, 0].long() for name, x in arguments.items()})
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_index_pads_with_zeros_and_fills_with_future_blocks(device, dtype):
-    q, keys = random(device, 2, 150, 16, dtype=dtype), random(device, 2, 150, 16, dtype=dtype) - 3
+def test_the_index_pads_with_zeros_and_fills_with_future_blocks(device, float_dtype):
+    q, keys = (
+        random(device, 2, 150, 16, dtype=float_dtype),
+        random(device, 2, 150, 16, dtype=float_dtype) - 3,
+    )
     table = maba.compute_centroids(keys)
-    assert table.dtype == dtype
+    assert table.dtype == float_dtype
     assert_close(table, oracle.centroids(keys, pad_zeros=True))
     expected = oracle.scores(q, table, 64)
     indices, scores = maba.index_topk(q, table, return_scores=True)

@@ -12,8 +12,6 @@ from oracles import assert_close, integers, random
 
 pytestmark = pytest.mark.filterwarnings("ignore::deltakern.FallbackWarning")
 
-DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
-
 
 def centroids(keys, **options):
     return block_centroids(keys, **options)[0]
@@ -23,15 +21,14 @@ def streams(device, dtype=torch.float32, shape=(2, 3, 5, 16)):
     return {name: random(device, *shape, dtype=dtype) for name in ("local", "sparse", "compressed")}
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("pad_zeros", [False, True])
-def test_centroids_of_a_partial_block(device, dtype, pad_zeros):
-    keys = random(device, 2, 19, 16, dtype=dtype) - 1  # Zeros would often be the maximum.
+def test_centroids_of_a_partial_block(device, float_dtype, pad_zeros):
+    keys = random(device, 2, 19, 16, dtype=float_dtype) - 1  # Zeros would often be the maximum.
     arguments = {"keys": keys, "block_size": 8, "pad_zeros": pad_zeros}
     found = centroids(**arguments)
-    assert found.dtype == dtype
+    assert found.dtype == float_dtype
     assert_close(found, oracle.centroids(**arguments))
-    assert_gradients(centroids, oracle.centroids, arguments, dtype)
+    assert_gradients(centroids, oracle.centroids, arguments, float_dtype)
 
 
 def test_keys_that_tie_share_the_gradient(device):
@@ -63,10 +60,12 @@ def test_extended_centroids_refuse_a_gradient(device):
         table.sum().backward()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("strict", [False, True])
-def test_topk_and_its_scores(device, dtype, strict):
-    q, table = random(device, 2, 37, 16, dtype=dtype), random(device, 2, 12, 16, dtype=dtype)
+def test_topk_and_its_scores(device, float_dtype, strict):
+    q, table = (
+        random(device, 2, 37, 16, dtype=float_dtype),
+        random(device, 2, 12, 16, dtype=float_dtype),
+    )
     options = {"strict": strict, "offset": 6, "distance_penalty": 0.3, "scale": 0.2}
     expected = oracle.scores(q, table, 4, **options)
     indices, scores = block_topk(q, table, 5, 4, **options, scores=True)
@@ -112,12 +111,12 @@ def test_rows_have_their_own_positions_or_are_padding(device):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_gradcheck_of_the_scores(device, strict):
+def test_gradcheck_of_the_scores(strict):
     def finite_scores(q, centroids):
-        options = {"strict": strict, "offset": 1, "offsets": integers(device, [2, -1])}
+        options = {"strict": strict, "offset": 1, "offsets": integers("cpu", [2, -1])}
         return block_topk(q, centroids, 2, 2, **options, scores=True)[1].nan_to_num(0, 0, 0)
 
-    gradcheck(finite_scores, {"q": random(device, 2, 3, 2), "centroids": random(device, 2, 4, 2)})
+    gradcheck(finite_scores, {"q": random("cpu", 2, 3, 2), "centroids": random("cpu", 2, 4, 2)})
 
 
 def test_what_enters_no_score_gets_and_gives_no_gradient(device):
@@ -132,13 +131,12 @@ def test_what_enters_no_score_gets_and_gives_no_gradient(device):
     assert_close(for_table[0, 0], q[0, 4:].sum(0) / 4)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("gates", ["logits", "weights"])
 @pytest.mark.parametrize("shape", [(2, 5, 3), (2, 3, 5, 3)], ids=str)
-def test_superposition(device, dtype, gates, shape):
-    arguments = streams(device, dtype) | {gates: random(device, *shape)}
+def test_superposition(device, float_dtype, gates, shape):
+    arguments = streams(device, float_dtype) | {gates: random(device, *shape)}
     assert_close(superposition(**arguments), oracle.mixed(**arguments))
-    assert_gradients(superposition, oracle.mixed, arguments, dtype)
+    assert_gradients(superposition, oracle.mixed, arguments, float_dtype)
 
 
 def test_superposition_in_place_and_without_gates(device):
@@ -148,9 +146,9 @@ def test_superposition_in_place_and_without_gates(device):
     assert_close(arguments["local"], expected)
 
 
-def test_gradcheck(device):
-    gradcheck(partial(centroids, block_size=3), {"keys": random(device, 2, 5, 2)})
-    arguments = streams(device, shape=(1, 2, 2, 3)) | {"logits": random(device, 1, 2, 3)}
+def test_gradcheck():
+    gradcheck(partial(centroids, block_size=3), {"keys": random("cpu", 2, 5, 2)})
+    arguments = streams("cpu", shape=(1, 2, 2, 3)) | {"logits": random("cpu", 1, 2, 3)}
     gradcheck(superposition, arguments)
 
 

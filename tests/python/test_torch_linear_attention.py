@@ -69,8 +69,8 @@ def test_a_gate_of_minus_infinity_clears_the_state(device):
 
 
 @pytest.mark.parametrize("decay", DECAYS[1:])
-def test_gradcheck(device, decay):
-    arguments = inputs(device, decay, size=(1, 3, 2, 2, 3), shared=decay == "plain")
+def test_gradcheck(decay):
+    arguments = inputs("cpu", decay, size=(1, 3, 2, 2, 3), shared=decay == "plain")
     gradcheck(partial(linear_attention, history=True, strict=decay != "token"), arguments)
 
 

@@ -19,7 +19,8 @@ def new_or_refuse(subject: str, size: int, like: Tensor, make: Callable[[], Tens
     if is_dynamo_compiling() or not has_memory:
         return make()
     if size <= _SURELY_FITS or size <= (_host_room() if like.is_cpu else sys.maxsize):
-        with contextlib.suppress(RuntimeError):  # The host's allocator has no type of its own.
+        # The host's allocator has no exception of its own.
+        with contextlib.suppress(RuntimeError if like.is_cpu else torch.OutOfMemoryError):
             return make()
     raise MemoryError(
         f"{subject}: expected a size that fits in the free memory of {like.device}, "
