@@ -67,9 +67,9 @@ TEST_P(Mixer, HeadsOfRealModels) {
   }
 }
 
-// On an H100, the number of sequences chooses among three builds. Padding makes it up cheaply.
+// On an H100, the number of sequences chooses between two builds. Padding makes it up cheaply.
 TEST_P(Mixer, UsualHeadsAtEachBatchSize) {
-  for (const int64_t count : {3, 40, 133}) {
+  for (const int64_t count : {3, 133}) {
     for (int variant = 0; variant < (on_cuda() && !small() ? 8 : 2); ++variant) {
       const MixerCase spec = {.key_heads = 1 + variant / 4,
                               .value_heads = variant < 4 ? 2 : 6,
@@ -84,7 +84,7 @@ TEST_P(Mixer, UsualHeadsAtEachBatchSize) {
                               .per_channel = variant % 2 != count % 2,
                               .state_layout = variant % 2 == 0 ? DK_STATE_VK : DK_STATE_KV,
                               .head_order = variant < 6 ? DK_HEADS_GROUPED : DK_HEADS_TILED};
-      if (kernel().name != "cuda_step" && (count > 3 || variant > 1)) continue;
+      if (!kernel().name.ends_with("_step") && (count > 3 || variant > 1)) continue;
       with_server(spec, [&](MixerServer& server) {
         Requests requests(count, {.slot = -1, .tokens = 0});
         requests[0] = {.slot = 1, .tokens = 5};

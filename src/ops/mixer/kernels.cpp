@@ -9,6 +9,9 @@ namespace {
 // Best first. Each device's rows end with one that takes every call.
 // clang-format off
 constexpr Row* kTable[] = {
+#ifdef DK_WITH_SM90
+    &row<kCudaHopperStep>,
+#endif
 #ifdef DK_WITH_CUDA
     &row<kCudaStep>,
     &row<kCudaParts>,

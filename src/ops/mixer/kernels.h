@@ -10,6 +10,7 @@ struct Op;
 
 namespace dk::mixer {
 
+extern const Kernel<Problem> kCudaHopperStep;
 extern const Kernel<Problem> kCudaStep;
 extern const Kernel<Problem> kCudaParts;
 extern const Kernel<Problem> kCudaGeneral;

@@ -9,16 +9,9 @@
 
 namespace dk::cuda {
 
-// For one-dimensional blocks. Without kSeveral, a cluster is one block and runs on any card.
-template <int kThreads, bool kSeveral>
+// For one-dimensional blocks. Without kSeveral, a cluster is one block.
+template <bool kSeveral>
 struct Cluster {
-  // Modulo kThreads. Read anew each time, so that what follows from it is not kept in registers
-  // across a loop.
-  static __device__ __forceinline__ int thread() {
-    uint32_t index;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-    return static_cast<int>(index % kThreads);
-  }
   static __device__ __forceinline__ int rank() {
     return kSeveral ? static_cast<int>(blockIdx.x) : 0;
   }
@@ -31,12 +24,10 @@ struct Cluster {
   // Whole warps may reach this, and the barrier below, from different places in the code.
   static __device__ __forceinline__ void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
 
-  // The halves of a barrier over all threads. It orders the accesses before arrive(), unless
-  // `kOrders` is false, before those after wait().
-  template <bool kOrders = true>
+  // The halves of a barrier over all threads. Across blocks it orders only `share` and loads whose
+  // values were used: a fence for the rest would take longer than a trip to memory.
   static __device__ __forceinline__ void arrive() {
-    if constexpr (kSeveral && kOrders) asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
-    if constexpr (kSeveral && !kOrders) asm volatile("barrier.cluster.arrive.relaxed.aligned;");
+    if constexpr (kSeveral) asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
   }
   static __device__ __forceinline__ void wait() {
     if constexpr (kSeveral) {
@@ -46,17 +37,22 @@ struct Cluster {
     }
   }
 
-  // Writes the copy of `local` that block `rank` has. A barrier must show that block has started.
-  static __device__ __forceinline__ void store(int rank, float& local, float value) {
-    if constexpr (kSeveral) {
-      asm volatile(
-          "{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
-          "  st.shared::cluster.f32 [remote], %2; }" ::"r"(shared_address(&local)),
-          "r"(rank), "f"(value)
-          : "memory");
-    } else {
-      local = value;
-    }
+  // Sets up a barrier with one arrival, which other blocks can use after the next wait().
+  static __device__ __forceinline__ void share(Barrier& barrier) {
+    barrier.init(1);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  // Writes block `rank`'s copy of `local`, and counts the bytes on its copy of `barrier`.
+  static __device__ __forceinline__ void send(int rank, float& local, float value,
+                                              Barrier& barrier) {
+    asm volatile(
+        "{ .reg .u32 to, count; mapa.shared::cluster.u32 to, %0, %3;\n"
+        "  mapa.shared::cluster.u32 count, %2, %3;\n"
+        "  st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %1, [count]; }" ::"r"(
+            shared_address(&local)),
+        "f"(value), "r"(shared_address(&barrier)), "r"(rank)
+        : "memory");
   }
 };
 

@@ -123,14 +123,20 @@ class Block {
     }
   }
 
-  __device__ __forceinline__ void load_x() const {
+  // The first that load_x needs.
+  [[nodiscard]] __device__ __forceinline__ cuda::Vector<T> fetch_x() const {
+    return cuda::Vector<T>::load(p_.x.pointer<T>() +
+                                 8 * lesser<int>(threadIdx.x, steps_ * kStepVectors - 1));
+  }
+
+  __device__ __forceinline__ void load_x(cuda::Vector<T> next) const {
     const int vectors = steps_ * kStepVectors;
     const auto tokens = static_cast<int>(p_.tokens);
 #pragma unroll 1
     for (int i = static_cast<int>(threadIdx.x); i - lane_ < vectors;
          i += kWarps * cuda::kWarpSize) {
       const T* from = p_.x.pointer<T>() + 8 * lesser(i, vectors - 1);
-      cuda::Vector<T> next = cuda::Vector<T>::load(from);
+      if (i >= kWarps * cuda::kWarpSize) next = cuda::Vector<T>::load(from);
 #pragma unroll 1
       for (int token = 0; token < tokens; ++token) {
         const cuda::Vector<T> eight = next;
@@ -226,14 +232,19 @@ __global__ void __launch_bounds__(kWarps* cuda::kWarpSize, 2)
   cuda::allow_next_grid();
   const Block<Steps> block(p, layout);
   const Cursor cursor = block.first_step();
+  cuda::Vector<typename Steps::Element> x = {};
   if (!p.constant_weights) {
     block.prefetch();
     cuda::wait_for_previous_grid();
+    x = block.fetch_x();
   }
   block.start_loading_codes();
   block.load_factors();
-  cuda::wait_for_previous_grid();
-  block.load_x();
+  if (p.constant_weights) {
+    cuda::wait_for_previous_grid();
+    x = block.fetch_x();
+  }
+  block.load_x(x);
   __syncthreads();
   block.multiply(cursor);
   block.store();

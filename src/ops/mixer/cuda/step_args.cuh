@@ -1,4 +1,4 @@
-// The arguments of cuda_step, and its limits.
+// What the step kernels share: their arguments and limits.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +7,7 @@
 #include "ops/delta_rule/cuda/recurrent_step.cuh"
 #include "ops/mixer/cuda/step_course.cuh"
 #include "platform/cuda/operand.cuh"
+#include "platform/cuda/sequences.cuh"
 
 namespace dk::mixer::step {
 
@@ -16,12 +17,12 @@ inline constexpr int kValues = 128;  // The largest V
 inline constexpr int kTaps = 4;      // The largest W and S
 inline constexpr int kTile = 4;      // Tokens that are prepared together
 inline constexpr int kMostEntries = 16;
-inline constexpr int kMostClusteredMembers = 4;
+
+using Floats = cuda::Vector<float, 4>;
 
 struct Args {
-  Args(const Problem& p, const Context& context, bool starts_early)
+  Args(const Problem& p, const Context& context)
       : rules(p),
-        prefetch(starts_early),
         keys(static_cast<int>(p.rule.key_dim)),
         values(static_cast<int>(p.rule.value_dim)),
         members(static_cast<int>(p.members)),
@@ -75,15 +76,55 @@ struct Args {
            p.channels() <= INT32_MAX / 4 && CourseRules::fit(rule.sequences);
   }
 
+  // These take the group and the sequence from the block's place in the grid.
+  [[nodiscard]] __device__ __forceinline__ int head(int member) const {
+    return static_cast<int>(blockIdx.y) * group_step + member * member_step;
+  }
+  [[nodiscard]] __device__ __forceinline__ float* logged(int slot, int entry, int element) const {
+    return reinterpret_cast<float*>(journal.at(slot, blockIdx.y, entry)) + element;
+  }
+  // The count in the read slot's journal, if that is read.
+  [[nodiscard]] __device__ __forceinline__ const volatile float* count(const Course& turn) const {
+    if (rules.capacity == 0 || turn.read_slot == kNoSlot) return nullptr;
+    return logged(turn.read_slot, 0, entry_count);
+  }
+  // The slot for the states after `taken` of the tokens from `time` on.
+  [[nodiscard]] __device__ __forceinline__ int target(const Course& turn, int time,
+                                                      int taken) const {
+    time += taken;
+    if (turn.logs) return time == 0 && turn.folds ? turn.write_slot : Course::kNone;
+    if (!turn.spreads) return time == turn.length ? turn.write_slot : Course::kNone;
+    if (taken == 0) return Course::kNone;
+    int32_t faults = 0;
+    const int64_t slot = token_slot(token_slots, sequences, blockIdx.z, time - 1, faults);
+    cuda::report_faults({.faults = faults}, error_flag);
+    return static_cast<int>(slot);
+  }
+  // Where a state comes from, or null for zeros. The two pools have the same layout.
+  [[nodiscard]] __device__ __forceinline__ char* source(const Course& turn, int member) const {
+    if (!turn.handed_over)
+      return turn.read_slot == kNoSlot ? nullptr : state.at(turn.read_slot, head(member));
+    return turn.write_slot == kNoSlot ? nullptr : staged.at(blockIdx.z, head(member));
+  }
+
+  // 1 / sqrt(mean(o^2) + eps), from each lane's four columns of o.
+  [[nodiscard]] __device__ __forceinline__ float norm_factor(const Floats& o) const {
+    const float squares = cuda::warp_sum(o[0] * o[0] + o[1] * o[1] + o[2] * o[2] + o[3] * o[3]);
+    return rsqrtf(squares * inverse_values + eps);
+  }
+  // What else o is multiplied by. `weight` has the bits of the norm's.
+  [[nodiscard]] __device__ __forceinline__ float gain(uint32_t weight, float z) const {
+    return (cuda::widen(norm_dtype, weight) + weight_shift) * (silu_gate ? z : 1) *
+           cuda::fast_sigmoid(z);
+  }
+
   CourseRules rules;
-  bool prefetch;  // While the previous kernel still runs
   int keys, values, members, groups;
   int group_step, member_step;  // Between value heads
   int width, columns;
   dk_dtype weight_dtype, bias_dtype, history_dtype, norm_dtype;
   float eps, weight_shift, inverse_values;
   bool silu_gate;
-  bool whole_filters = false;  // A channel's four bfloat16 taps can be read at once.
   delta_rule::StepOptions options;
   cuda::Operand<3> qkv, conv_state;
   cuda::Operand<2> conv_weight, dt_bias;
@@ -103,45 +144,14 @@ inline bool moves_in_quads(const Problem& p, int axis) {
   return !pool || pool.has_aligned_rows(axis, 4 * size_of(pool.dtype));
 }
 
-// What today's models ask for: bfloat16, K = V = 128, W = 4, and dense rows. With these known, a
-// thread runs less than half the instructions.
-inline bool is_usual(const Problem& p) {
-  const delta_rule::Problem& rule = p.rule;
-  const View<4>& pool = rule.final_state;
-  const auto is_dense = [](const auto& view, int axis) {
-    return view.dtype == DK_BFLOAT16 && view.stride[axis] == 1;
+// Calls `function<T, kKeysDense>()` with the pool's element and layout.
+template <class Function>
+void with_pool_type(const Problem& p, const Function& function) {
+  const auto with_element = [&]<class T>(T) {
+    moves_in_quads(p, 2) ? function.template operator()<T, true>()
+                         : function.template operator()<T, false>();
   };
-  return rule.key_dim == kKeys && rule.value_dim == kValues && p.width == kTaps && !p.conv_bias &&
-         is_dense(p.qkv, 2) && is_dense(p.z, 3) && is_dense(rule.o, 3) &&
-         is_dense(p.conv_weight, 1) && p.conv_weight.stride[0] == kTaps &&
-         p.conv_weight.has_aligned_rows(1, 8) && p.conv_state.dtype == DK_BFLOAT16 &&
-         greater(pool.stride[2], pool.stride[3]) == kKeys &&
-         lesser(pool.stride[2], pool.stride[3]) == 1;
+  p.rule.final_state.dtype == DK_BFLOAT16 ? with_element(BFloat16{}) : with_element(float{});
 }
-
-// A usual call's arguments, with what is known of them as constants.
-template <class T, bool kKeysDense>
-__device__ __forceinline__ Args as_usual(const Args& given) {
-  constexpr int kBytes = sizeof(BFloat16);
-  Args a = given;
-  a.keys = kKeys;
-  a.values = kValues;
-  a.width = kTaps;
-  a.columns = given.columns == kTaps ? kTaps : kTaps - 1;
-  a.options.qkv = a.weight_dtype = a.history_dtype = DK_BFLOAT16;
-  a.options.normalize_qk = true;
-  a.bias_dtype = 0;
-  a.whole_filters = true;
-  a.qkv.stride[2] = a.z.stride[3] = a.y.stride[3] = kBytes;
-  a.conv_weight.outer = kTaps * kBytes;
-  a.state.stride[2] = a.staged.stride[2] = sizeof(T) * (kKeysDense ? 1 : kValues);
-  a.state.stride[3] = a.staged.stride[3] = sizeof(T) * (kKeysDense ? kKeys : 1);
-  return a;
-}
-
-// The builds for usual calls on an sm_90 card. All but the first use clusters, which take groups of
-// at most kMostClusteredMembers.
-enum class Build { kWholeHeads, kHalfHeads, kRolesApart };
-void launch_usual(const Problem& p, const Context& context, Build build, bool prefetch);
 
 }  // namespace dk::mixer::step

@@ -1,58 +1,42 @@
-// A sequence's Turn as cuda_step works it out. Every thread does so before it can read anything
-// else, so this keeps to 32 bits, which takes a quarter of the instructions.
+// A sequence's Turn as the step kernels work it out. Every thread does so before it can read
+// anything else, so this keeps to 32 bits, which takes a quarter of the instructions.
 #pragma once
 
 #include <cstdint>
 
 #include "ops/mixer/turn.h"
+#include "platform/cuda/tiles.cuh"
 
 namespace dk::mixer::step {
 
-// An optional index tensor.
-class Indices {
- public:
-  explicit Indices(const View<1>& view)
-      : data_(static_cast<const char*>(view.data)),
-        stride_(view.stride[0] * size_of(view.dtype)),
-        bytes_(view ? static_cast<int>(size_of(view.dtype)) : 0) {}
+// One of the numbers that a sequence has, from an optional index tensor.
+struct Number {
+  enum Kind { kReadSlot, kWriteSlot, kBegin, kEnd, kFresh, kRejected, kKinds };
 
-  // Read now and put together later, so that reads can overlap.
-  struct Bits {
-    int low, high;
-    bool wide;
-
-    // Numbers beyond 32 bits stay out of every range.
-    [[nodiscard]] __device__ __forceinline__ int value() const {
-      return wide && high != low >> 31 ? (high >> 31) ^ INT32_MAX : low;
-    }
-  };
-
-  template <bool kMayBeBool = false, class Word = int>
-  [[nodiscard]] __device__ __forceinline__ Bits fetch(uint32_t n, int absent) const {
-    const char* at = data_ + n * stride_;
-    Bits bits = {absent, 0, bytes_ == 8};
-    if (kMayBeBool && bytes_ == 1) bits.low = *reinterpret_cast<const uint8_t*>(at);
-    if (bytes_ >= 4) bits.low = reinterpret_cast<const Word*>(at)[0];
-    if (bits.wide) bits.high = reinterpret_cast<const Word*>(at)[1];
-    return bits;
+  // Sequence n has the element n + `ahead`.
+  explicit Number(const View<1>& view, int64_t absent = 0, int ahead = 0)
+      : data(static_cast<const char*>(view.data)),
+        stride(view.stride[0] * size_of(view.dtype)),
+        bytes(view ? static_cast<int>(size_of(view.dtype)) : 0),
+        absent(static_cast<int>(absent)) {
+    if (view) data += ahead * stride;
   }
 
-  __device__ __forceinline__ explicit operator bool() const { return bytes_ != 0; }
-
- private:
-  const char* data_;
-  int64_t stride_;
-  int bytes_;
+  const char* data;
+  int64_t stride;
+  int bytes;
+  int absent;
 };
 
 // What decides a Course. Each number fits 32 bits.
 struct CourseRules {
   explicit CourseRules(const Problem& p)
-      : boundaries(p.rule.sequences.cu_seqlens),
-        read_slots(p.rule.sequences.read_slots),
-        write_slots(p.rule.sequences.write_slots),
-        fresh(p.rule.sequences.fresh),
-        rejected(p.rejected),
+      : numbers{Number(p.rule.sequences.read_slots),
+                Number(p.rule.sequences.write_slots),
+                Number(p.rule.sequences.cu_seqlens),
+                Number(p.rule.sequences.cu_seqlens, p.rule.sequences.tokens, 1),
+                Number(p.rule.sequences.fresh),
+                Number(p.rejected)},
         tokens(static_cast<int>(p.rule.sequences.tokens)),
         first_valid_slot(static_cast<int>(p.rule.sequences.first_valid_slot)),
         slots(static_cast<int>(p.rule.sequences.final_slots)),
@@ -66,31 +50,58 @@ struct CourseRules {
            INT32_MAX / 2;
   }
 
-  Indices boundaries, read_slots, write_slots, fresh, rejected;
+  Number numbers[Number::kKinds];
   int tokens, first_valid_slot;
   int slots;  // kNoSlot without pools
   int capacity, longest_logged, longest_spread, longest_kept;
+};
+
+// Each of a warp's first lanes reads one kind of number, so that all take one load.
+class LaneNumber {
+ public:
+  __device__ __forceinline__ explicit LaneNumber(const CourseRules& rules) {
+    const int kind = lesser(cuda::lane_index(), Number::kKinds - 1);
+    const Number& number = rules.numbers[kind];
+    at_ = number.data + blockIdx.z * number.stride;
+    bytes_ = number.bytes;
+    absent_ = kind <= Number::kWriteSlot ? static_cast<int>(blockIdx.z) : number.absent;
+  }
+
+  // Another kernel may be writing it. Numbers beyond 32 bits stay out of every range.
+  [[nodiscard]] __device__ __forceinline__ int read() const {
+    const auto* words = reinterpret_cast<const volatile int*>(at_);
+    int low = absent_;
+    int high = 0;
+    if (bytes_ == 1) low = *reinterpret_cast<const volatile uint8_t*>(at_);
+    if (bytes_ >= 4) low = words[0];
+    if (bytes_ == 8) high = words[1];
+    return bytes_ == 8 && high != low >> 31 ? (high >> 31) ^ INT32_MAX : low;
+  }
+
+ private:
+  const char* at_;
+  int bytes_, absent_;
 };
 
 // See Sequence and Turn for the meaning of each field.
 struct Course {
   static constexpr int kNone = kNoSlot;
 
-  // All but what depends on the journal.
-  __device__ __forceinline__ void start(const CourseRules& rules, uint32_t n) {
-    const auto row = static_cast<int>(n);
-    const Indices::Bits bits[] = {
-        rules.read_slots.fetch(n, row), rules.write_slots.fetch(n, row),
-        rules.boundaries.fetch(n, 0),   rules.boundaries.fetch(n + 1, rules.tokens),
-        rules.fresh.fetch<true>(n, 0),  rules.rejected.fetch(n, 0)};
-    const int read = bits[0].value();
-    const int write = bits[1].value();
-    const int end = bits[3].value();
-    batch = rules.boundaries ? 0 : row;
-    begin = bits[2].value();
+  // All but what depends on the journal. `own` is what the lane's LaneNumber read.
+  __device__ __forceinline__ void start(const CourseRules& rules, int own) {
+    int numbers[Number::kKinds];
+#pragma unroll
+    for (int kind = 0; kind < Number::kKinds; ++kind) {
+      numbers[kind] = __shfl_sync(cuda::kAllLanes, own, kind);
+    }
+    const int read = numbers[Number::kReadSlot];
+    const int write = numbers[Number::kWriteSlot];
+    const int end = numbers[Number::kEnd];
+    batch = rules.numbers[Number::kBegin].bytes != 0 ? 0 : static_cast<int>(blockIdx.z);
+    begin = numbers[Number::kBegin];
     const bool in_range = begin >= 0 && end >= begin && end <= rules.tokens;
     length = in_range ? end - begin : 0;
-    const bool reads = rules.slots != kNone && bits[4].value() == 0;
+    const bool reads = rules.slots != kNone && numbers[Number::kFresh] == 0;
     const bool writes = rules.slots != kNone && write >= rules.first_valid_slot;
     const bool used = read >= rules.first_valid_slot;
     const bool in_pool = !(reads && read >= rules.slots) && !(writes && write >= rules.slots);
@@ -98,7 +109,7 @@ struct Course {
     padding = !used || faults != 0;
     read_slot = reads && !padding ? read : kNone;
     write_slot = writes && !padding ? write : kNone;
-    pending = reads && !padding ? bits[5].value() : 0;  // For now, the rejected tokens
+    pending = reads && !padding ? numbers[Number::kRejected] : 0;  // For now, the rejected tokens
     spreads = length > 0 && length <= rules.longest_spread;
     handed_over = length > rules.longest_kept;
     logs = length <= rules.longest_logged && write_slot != kNone;
@@ -118,6 +129,12 @@ struct Course {
   }
 
   [[nodiscard]] __device__ __forceinline__ int first_entry() const { return folds ? 0 : pending; }
+  // The write slot's count after the call.
+  [[nodiscard]] __device__ __forceinline__ float entries() const {
+    return static_cast<float>(logs ? first_entry() + length : 0);
+  }
+  // A state that is handed over already includes the journal.
+  [[nodiscard]] __device__ __forceinline__ int replayed() const { return handed_over ? 0 : pending; }
 
   int batch, begin, length, read_slot, write_slot, pending, faults;
   bool padding, logs, folds, spreads, handed_over;

@@ -35,17 +35,10 @@ class Channel {
     if (tile.count == 0) return;
     x_.fetch(a.options.qkv, a.qkv.at(tile.batch, tile.first, channel), a.qkv.stride[1], tile.count);
     const char* filter = a.conv_weight.at(channel);
-    if (a.whole_filters) {
-      const auto pairs =
-          cuda::Vector<BFloat16, kTaps>::load(reinterpret_cast<const BFloat16*>(filter));
-      taps_[0] = pairs.words[1];
-      taps_[1] = pairs.words[0];
-    } else {
 #pragma unroll
-      for (int d = 0; d < kTaps; ++d) {
-        const int64_t tap = greater(a.width - 1 - d, 0);
-        taps_[d] = cuda::fetch(a.weight_dtype, filter + tap * a.conv_weight.stride[1]);
-      }
+    for (int d = 0; d < kTaps; ++d) {
+      const int64_t tap = greater(a.width - 1 - d, 0);
+      taps_[d] = cuda::fetch(a.weight_dtype, filter + tap * a.conv_weight.stride[1]);
     }
     bias_ = a.bias_dtype != 0 ? cuda::fetch(a.bias_dtype, a.conv_bias.at(channel)) : 0;
   }
@@ -90,8 +83,7 @@ class Channel {
 #pragma unroll
     for (int i = 0; i < kTaps; ++i) {
       x[i] = inputs[i * kStride];
-      taps[i] = a.whole_filters ? cuda::unpack_half<BFloat16>(taps_[i / 2], 1 - i % 2)
-                                : cuda::widen(a.weight_dtype, taps_[i]);
+      taps[i] = cuda::widen(a.weight_dtype, taps_[i]);
     }
     const float bias = cuda::widen(a.bias_dtype, bias_);
 #pragma unroll
@@ -144,9 +136,7 @@ class Gate {
   }
 
   [[nodiscard]] __device__ __forceinline__ float gain(const Args& a, int t) const {
-    const float z = cuda::widen(a.options.qkv, raw_.bits[t]);
-    return (cuda::widen(a.norm_dtype, weight_) + a.weight_shift) * (a.silu_gate ? z : 1) *
-           cuda::fast_sigmoid(z);
+    return a.gain(weight_, cuda::widen(a.options.qkv, raw_.bits[t]));
   }
 
   [[nodiscard]] __device__ __forceinline__ float beta(const Args& a) const {

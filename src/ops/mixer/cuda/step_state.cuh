@@ -1,25 +1,23 @@
-// One thread's part of a state in cuda_step. A warp holds whole columns, so it runs its tokens
-// without waiting for any other.
+// One thread's part of a state in the step kernels. A warp holds whole columns, so it runs its
+// tokens without waiting for any other.
 #pragma once
 
 #include <cstdint>
 
 #include "ops/mixer/cuda/step_args.cuh"
-#include "platform/cuda/ptx_cluster.cuh"
+#include "platform/cuda/ptx_once.cuh"
 
 namespace dk::mixer::step {
 
-using Floats = cuda::Vector<float, 4>;
-
 // Four adjacent columns, and every kKeyLanes-th run of four keys. T is the pool's element.
 // kKeysDense: the pool is [V, K], not [K, V]. Neighbouring lanes lie along the dense axis.
-template <class T, bool kKeysDense, int kKeyLanes>
+template <class T, bool kKeysDense, int kKeyLanes = 8, int kHolders = kThreads>
 class StateTile {
  public:
   using Element = T;
   static constexpr bool kKeysAreDense = kKeysDense;
   static constexpr int kColumnLanes = cuda::kWarpSize / kKeyLanes;
-  static constexpr int kBlockColumns = kThreads / kKeyLanes * 4;
+  static constexpr int kBlockColumns = kHolders / kKeyLanes * 4;
 
   // The first of the four, in the block's slice.
   static __device__ __forceinline__ int column() {
@@ -34,16 +32,6 @@ class StateTile {
     int keys, columns;
   };
 
-  static __device__ __forceinline__ Place place(const cuda::Operand<4>& pool, int64_t slot,
-                                                int head, int first_column, const Args& a) {
-    return {pool.at(slot, head, 0, first_column), pool.stride[kKeysDense ? 3 : 2], a.keys,
-            slot == kNoSlot ? 0 : a.values - first_column};
-  }
-
-  static __device__ __forceinline__ void prefetch(const Place& from) {
-    for_each_quad(from, [](int, T* at) { cuda::prefetch_to_l2(at); });
-  }
-
   __device__ __forceinline__ void fetch(const Place& from) {
 #pragma unroll
     for (Quad& quad : fetched_) quad = {};
@@ -55,12 +43,25 @@ class StateTile {
     for (int i = 0; i < kQuads * 4; ++i) element(i / 4, i % 4) = fetched_[i / 4][i % 4];
   }
 
+  template <bool kOnce = true>
   __device__ __forceinline__ void store(const Place& to) {
     for_each_quad(to, [&](int quad, T* at) {
       const float values[4] = {element(quad, 0), element(quad, 1), element(quad, 2),
                                element(quad, 3)};
-      Quad::pack(values).store_global(at);
+      if (kOnce) cuda::store_once(at, Quad::pack(values).words); else Quad::pack(values).store_global(at);
     });
+  }
+
+  // Local memory, to free the registers for a while.
+  using Parking = volatile float[kKeys / kKeyLanes * 4];
+
+  __device__ __forceinline__ void park(Parking& to) {
+#pragma unroll
+    for (int i = 0; i < kQuads * 4; ++i) to[i] = element(i / 4, i % 4);
+  }
+  __device__ __forceinline__ void resume(const Parking& from) {
+#pragma unroll
+    for (int i = 0; i < kQuads * 4; ++i) element(i / 4, i % 4) = from[i];
   }
 
   // S <- Diag(decay) S. Without `per_key`, the first four factors are the same and stand for all.
@@ -92,20 +93,29 @@ class StateTile {
     return key_lane() / 4 == 1 ? key_lane() % 4 : -1;
   }
 
+  static __device__ __forceinline__ float dot(const float* a, const float* b) {
+    float sum = 0;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const Floats left = Floats::load(a + first_key(run));
+      const Floats right = Floats::load(b + first_key(run));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sum += left[i] * right[i];
+    }
+    return cuda::warp_sum<kKeyLanes, kLaneStride>(sum);
+  }
+
   // For a state that has decayed: u = beta (v - S^T k) and o = S^T q + (q . k) u.
-  __device__ __forceinline__ Result read(const delta_rule::StepOptions& options, const float* q,
-                                         const float* k, const Floats& v, float beta) const {
+  __device__ __forceinline__ Result read(const float* q, const float* k,
+                                         const delta_rule::Factors& factors, const Floats& v,
+                                         float beta) const {
     float reads[8] = {};  // S^T k, then S^T q
-    float sums[3] = {};
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const Floats query = Floats::load(q + first_key(run));
       const Floats key = Floats::load(k + first_key(run));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        sums[0] += query[i] * query[i];
-        sums[1] += key[i] * key[i];
-        sums[2] += query[i] * key[i];
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           reads[j] += s_[run][i][j] * key[i];
@@ -113,18 +123,19 @@ class StateTile {
         }
       }
     }
-    cuda::warp_sums<kKeyLanes, kLaneStride>(sums);
     const float total = sum_one(reads);
-    const auto factors = delta_rule::Factors::of(options, {sums[0], sums[1], sums[2]});
     float update[4];
-    float own = 0;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const float erased = __shfl_sync(cuda::kAllLanes, total,
                                        thread() % cuda::kWarpSize + (j - key_lane()) * kLaneStride);
       update[j] = factors.k * beta * (v[j] - factors.k * erased);
-      own = key_lane() % 4 == j ? update[j] : own;
     }
+    // Written as a loop, this choice becomes an index into local memory.
+    const bool odd = (key_lane() & 1) != 0;
+    const float lower = odd ? update[1] : update[0];
+    const float upper = odd ? update[3] : update[2];
+    const float own = (key_lane() & 2) != 0 ? upper : lower;
     return {Floats::pack(update), factors.q * (total + factors.qk * own)};
   }
 
@@ -135,7 +146,7 @@ class StateTile {
   static constexpr int kLaneStride = kKeysDense ? 1 : kColumnLanes;
 
   static __device__ __forceinline__ int thread() {
-    return cuda::Cluster<kThreads, false>::thread();
+    return static_cast<int>(threadIdx.x % kHolders);
   }
   static __device__ __forceinline__ int key_lane() { return thread() / kLaneStride % kKeyLanes; }
   static __device__ __forceinline__ int first_key(int run) {

@@ -10,9 +10,8 @@
 
 namespace dk::cuda {
 
-template <int kThreads, bool kSeveral>
+template <bool kSeveral>
 struct Cluster {
-  static int thread() { return static_cast<int>(threadIdx.x % kThreads); }
   static int rank() { return static_cast<int>(threadIdx.z); }
 
   template <class T>
@@ -22,13 +21,18 @@ struct Cluster {
 
   static void sync_block() { emulator::barrier_sync(1 + rank(), static_cast<int>(blockDim.x)); }
 
-  template <bool kOrders = true>
   static void arrive() {}
   static void wait() { __syncthreads(); }
 
-  static void store(int target, float& local, float value) {
+  static void share(Barrier& barrier) { barrier.init(1); }
+
+  static void send(int target, float& local, float value, Barrier& barrier) {
     if (target < 0 || target >= size()) emulator::trap("a store to a block outside the cluster");
-    (&local)[(target - rank()) * bytes_each() / 4] = value;
+    const ptrdiff_t bytes = (target - rank()) * bytes_each();
+    (&local)[bytes / 4] = value;
+    Barrier& remote = (&barrier)[bytes / 8];
+    remote.missing_bytes -= 4;
+    remote.end_phase_if_complete();
   }
 
  private:

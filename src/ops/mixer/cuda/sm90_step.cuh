@@ -1,0 +1,399 @@
+// A block of cuda_hopper_step.
+//
+// Its front warps convolve q, k and v, keep the histories and the journal, and apply the norm. Its
+// back warps activate the decays, and copy the state to shared memory meanwhile.
+//
+// At a large batch, a block takes a group's heads in turn. All warps hold the state, and the next
+// one arrives while they work.
+//
+// At a small batch, the time is the length of one warp's code. A block takes a slice of a head, its
+// back warps alone hold that, and a cluster takes the group. While the previous kernel still runs,
+// they guess the sequence's course and work out their addresses.
+#pragma once
+
+#include <cstdint>
+
+#include "ops/mixer/cuda/sm90_step_inputs.cuh"
+#include "ops/mixer/cuda/step_journal.cuh"
+#include "ops/mixer/cuda/step_state.cuh"
+#include "platform/cuda/ptx_sm90.cuh"
+
+namespace dk::mixer::step {
+
+inline constexpr int kSide = kThreads / 2;  // The threads of the front, and of the back
+static_assert(kSide == kKeys && kSide == kTile * cuda::kWarpSize);
+
+#ifndef STAMP
+#define STAMP(i)
+#endif
+
+// A slice of a state in shared memory, as the pool has it. The padding spreads rows over the banks.
+template <class State>
+struct StagedState {
+  static constexpr int kSize = sizeof(typename State::Element);
+  static constexpr int kRows = State::kKeysAreDense ? State::kBlockColumns : kKeys;
+  static constexpr int kRowPieces = kKeys * State::kBlockColumns / kRows * kSize / 16;
+  static constexpr int kPoolRowBytes = kKeys * kSize;
+  static constexpr int kColumnBytes = State::kKeysAreDense ? kPoolRowBytes : kSize;
+
+  // Calls `visit(to, from)` for a back thread's share of the slice that starts at `first`.
+  template <class Visit>
+  __device__ __forceinline__ void for_each(const char* first, const Visit& visit) {
+    const uint32_t row = threadIdx.x % kSide / kRowPieces;
+    const uint32_t piece = threadIdx.x % kRowPieces;
+    const char* from = first + (row * kPoolRowBytes + piece * 16);
+#pragma unroll
+    for (int i = 0; i < kRows; i += kSide / kRowPieces) {
+      visit(&pieces[row + i][piece], from + i * kPoolRowBytes);
+    }
+  }
+
+  uint4 pieces[kRows][kRowPieces + 1];
+};
+
+template <class State>
+struct alignas(16) HopperShared {
+  struct Token {
+    float q[kKeys], k[kKeys], v[kValues], decay[kKeys];
+    float squares[3];  // The sums of q's, k's and v's
+    float beta;
+  };
+
+  StagedState<State> staged;
+  Token tokens[kTile];
+  float outputs[kTile][kValues];  // Those of a head's slices meet in the block of its first.
+  int targets[kTile + 2];         // The slot for the states after that many of the tile's tokens
+  cuda::Barrier outputs_arrived;
+  Entry<State::kBlockColumns> pending[kMostEntries];
+};
+
+enum class Side { kFront, kBack, kEither };
+
+template <class State, Side kSideOfWarp, int kMode>
+class HopperBlock {
+  static constexpr int kSlices = kValues / State::kBlockColumns;
+  static constexpr bool kSliced = kSlices > 1;
+  static constexpr bool kGuess = kSliced && !(kMode & 1);
+  static constexpr bool kOnce = !(kMode & 2);
+  static constexpr bool kHolds = kSideOfWarp != Side::kFront;
+  using Cluster = cuda::Cluster<kSliced>;
+  using Memory = HopperShared<State>;
+  using Staged = StagedState<State>;
+  enum FrontWarp { kQ, kK, kV, kGates };
+
+ public:
+  __device__ __forceinline__ explicit HopperBlock(const Args& a)
+      : a_(a), number_(a.rules), member_(Cluster::rank() / kSlices) {}
+
+  __device__ __forceinline__ void run() {
+    if (kSliced && threadIdx.x == 0) Cluster::share(shared().outputs_arrived);
+    if (!kGuess) cuda::wait_for_previous_grid();
+    if (!kGuess) cuda::allow_next_grid();
+    find_course();
+    typename State::Parking parking;
+    do {
+      if (!prepare()) return skip();
+      run_tile(parking);
+    } while (next_tile());
+    STAMP(7)
+  }
+
+ private:
+  static __device__ __forceinline__ Memory& shared() { return Cluster::template shared<Memory>(); }
+  static __device__ __forceinline__ int slice() { return Cluster::rank() % kSlices; }
+  static __device__ __forceinline__ int first_column() { return slice() * State::kBlockColumns; }
+  __device__ __forceinline__ bool in_front() const {
+    return kSideOfWarp == Side::kEither ? warp_ <= kGates : kSideOfWarp == Side::kFront;
+  }
+  // Whether this is the one that writes what the group shares.
+  __device__ __forceinline__ bool leads() const {
+    return member_ == a_.members - 1 && slice() == 0;
+  }
+  // Of a sequence that is handed over, only the end matters.
+  __device__ __forceinline__ int first_time() const { return turn_.handed_over ? turn_.length : 0; }
+  __device__ __forceinline__ Stint stint(int member) const {
+    const int time = first_time() + tile_ * kTile;
+    return {a_, turn_, member, time, turn_.padding ? 0 : lesser(turn_.length - time, int{kTile})};
+  }
+
+  __device__ __forceinline__ void find_course() {
+    seen_number_ = number_.read();
+    turn_.start(a_.rules, seen_number_);
+    count_ = a_.count(turn_);
+    seen_count_ = count_ != nullptr ? *count_ : 0;
+    if (!kSliced && !in_front()) stage(source(member_));
+    turn_.finish(a_.rules, seen_count_);
+    if (!kSliced && !in_front()) fetch_pending<kSide>(a_, turn_, member_, 0, shared().pending);
+  }
+
+  __device__ __forceinline__ bool guessed_wrong() const {
+    const float count = count_ != nullptr ? *count_ : 0;
+    return __any_sync(cuda::kAllLanes, (number_.read() != seen_number_) |
+                                           (__float_as_uint(count) != __float_as_uint(seen_count_)));
+  }
+
+  __device__ __forceinline__ const char* source(int member) const {
+    const char* head = a_.source(turn_, member);
+    return head != nullptr ? head + first_column() * Staged::kColumnBytes : nullptr;
+  }
+
+  static __device__ __forceinline__ void stage(const char* from) {
+    if (from == nullptr) return;
+    shared().staged.for_each(from, [](void* to, const char* piece) {
+      if (kOnce) cuda::copy_once_async(to, piece); else cuda::copy_async(to, piece, true);
+    });
+  }
+
+  __device__ __forceinline__ Channels channels(const Stint& s) const {
+    const int own = 4 * cuda::lane_index();
+    const auto group = static_cast<int>(blockIdx.y);
+    const int vector = warp_ < kV ? warp_ * a_.groups + group : kV * a_.groups + a_.head(s.member);
+    const int logged = warp_ < kV ? warp_ : kV + s.member;
+    return {s, vector * kKeys + own, a_.entry_inputs + logged * kKeys + own};
+  }
+
+  // Fetches the tile and puts its terms in shared memory. Returns false for a padding sequence.
+  __device__ __forceinline__ bool prepare() {
+    for (bool guessing = kGuess && tile_ == 0;; guessing = false) {
+      // Returns whether what `fetch` asked for is of use.
+      const auto attempt = [&](const auto& prefetch, const auto& fetch) {
+        if (guessing) {
+          prefetch();
+          STAMP(0)
+          cuda::wait_for_previous_grid();
+          cuda::allow_next_grid();
+          STAMP(1)
+        }
+        fetch();
+        STAMP(2)
+        return !(guessing && guessed_wrong());
+      };
+      const Stint s = stint(member_);
+      channels_ = {};
+      if (!in_front() ? prepare_back(s, attempt)
+                      : (warp_ == kGates ? prepare_gates(s, attempt) : prepare_channels(s, attempt))) {
+        return !turn_.padding;
+      }
+      find_course();
+    }
+  }
+
+  template <class Attempt>
+  __device__ __forceinline__ bool prepare_channels(const Stint& s, const Attempt& attempt) {
+    channels_ = channels(s);
+    const auto prefetch = [&] {
+      channels_.prefetch(s);
+      if (warp_ < s.count) Norm::prefetch(s, warp_);
+    };
+    if (!attempt(prefetch, [&] { channels_.fetch(s); })) return false;
+    float squares[kTile] = {};
+    channels_.convolve(s, [&](int t, const Floats& x) {
+      x.store(&shared().tokens[t].q[0] + warp_ * kKeys + 4 * cuda::lane_index());
+      squares[t] = x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
+    });
+    cuda::warp_sums<cuda::kWarpSize>(squares);
+#pragma unroll
+    for (int t = 0; t < kTile; ++t) shared().tokens[t].squares[warp_] = squares[t];
+    STAMP(3)
+    return true;
+  }
+
+  template <class Attempt>
+  __device__ __forceinline__ bool prepare_gates(const Stint& s, const Attempt& attempt) {
+    const int t = cuda::lane_index();
+    const char* beta = s.at(a_.beta, t, a_.head(member_));
+    uint32_t bits = 0;
+    const auto prefetch = [&] {
+      if (t < s.count) cuda::prefetch_to_l2(beta);
+      if (warp_ < s.count) Norm::prefetch(s, warp_);
+    };
+    if (!attempt(prefetch, [&] { if (t < s.count) bits = cuda::fetch(a_.options.beta, beta); })) return false;
+    if (t <= s.count && !turn_.padding) shared().targets[t] = a_.target(turn_, s.time, t);
+    if (t < s.count) {
+      shared().tokens[t].beta = delta_rule::gate_factor(a_.options.gate_form, a_.options.beta, bits, true);
+    }
+    return true;
+  }
+
+  template <class Attempt>
+  __device__ __forceinline__ bool prepare_back(const Stint& s, const Attempt& attempt) {
+    Decays decays(s);
+    const bool stages = kSliced && tile_ == 0;
+    const char* state = stages ? source(member_) : nullptr;
+    const auto prefetch = [&] {
+      decays.prefetch(a_);
+      if (state == nullptr) return;
+      shared().staged.for_each(state, [](void*, const char* piece) { cuda::prefetch_to_l2(piece); });
+      prefetch_pending();
+    };
+    const bool right = attempt(prefetch, [&] {
+      decays.fetch(a_);
+      stage(state);
+      if (stages) fetch_pending<kSide>(a_, turn_, member_, first_column(), shared().pending);
+    });
+    if (right) decays.activate(a_, [](int t, int key, float x) { shared().tokens[t].decay[key] = x; });
+    STAMP(3)
+    if (tile_ == 0) cuda::wait_for_copies();
+    return right;
+  }
+
+  __device__ __forceinline__ void prefetch_pending() const {
+#pragma unroll 1
+    for (int e = Cluster::rank(); e < turn_.pending; e += a_.members * kSlices) {
+#pragma unroll 1
+      for (int at = static_cast<int>(threadIdx.x % kSide) * 8; at < a_.entry_count; at += 8 * kSide) {
+        cuda::prefetch_to_l2(a_.logged(turn_.read_slot, e, at));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void run_tile(typename State::Parking& parking) {
+    const Stint s = stint(member_);
+    const bool normalises = in_front() && slice() == 0 && warp_ < s.count;
+    Cluster::sync_block();
+    STAMP(4)
+    Cluster::arrive();
+    if (!kSliced && in_front()) record(s);
+    Norm norm;
+    if (normalises) norm.fetch(s, warp_);
+    if (kHolds && tile_ == 0) {
+      state_.fetch({reinterpret_cast<char*>(&shared().staged), sizeof(Staged::pieces[0]), kKeys,
+                    source(member_) != nullptr ? State::kBlockColumns : 0});
+      state_.unpack();
+      replay(a_, turn_, shared().pending, state_);
+    } else if (!kSliced) {
+      state_.resume(parking);
+    }
+    // From here on, all have read what the group shares, and the staged state.
+    Cluster::wait();
+    STAMP(5)
+    if (kSliced && in_front()) record(s);
+    if (!kSliced && tile_ == 0 && member_ + 1 < a_.members) fetch_ahead(member_ + 1);
+    if (kHolds) run_tokens(s);
+    // With a whole head, preparing a tile needs the state's registers.
+    if (!kSliced && s.time + kTile < turn_.length) state_.park(parking);
+    if (!kSliced) Cluster::sync_block();
+    if (!normalises) return;
+    if (kSliced && threadIdx.x == 0) {
+      cuda::arrive_expecting(shared().outputs_arrived, s.count * sizeof(Memory::outputs[0]));
+    }
+    norm.store(s, warp_, shared().outputs[warp_], [&] {
+      if (kSliced) shared().outputs_arrived.wait(tile_ % 2);
+      STAMP(6)
+    });
+  }
+
+  __device__ __forceinline__ void fetch_ahead(int member) const {
+    if (in_front()) {
+      if (warp_ == kV && !(kMode & 4)) channels(stint(member)).prefetch(stint(member));
+      return;
+    }
+    stage(source(member));
+    fetch_pending<kSide>(a_, turn_, member, 0, shared().pending);
+  }
+
+  // Writes the histories and the journal, but for the updates.
+  __device__ __forceinline__ void record(const Stint& s) {
+    const int lane = cuda::lane_index();
+    if (warp_ != kGates) {
+      if (warp_ == kV ? slice() == 0 : leads()) channels_.store(s, shared().targets);
+      return;
+    }
+    if (a_.rules.capacity == 0 || turn_.write_slot == kNoSlot || slice() != 0) return;
+    if (leads() && lane == 0) *a_.logged(turn_.write_slot, 0, a_.entry_count) = turn_.entries();
+#pragma unroll 1
+    for (int t = 0; turn_.logs && t < s.count; ++t) {
+      const typename Memory::Token& token = shared().tokens[t];
+      float* entry = s.entry(t, 0);
+      float* decays = entry + (a_.entry_decays + member_ * a_.decay_size);
+      if (leads()) Floats::load(token.k + 4 * lane).store_global(entry + 4 * lane);
+      if (a_.decay_size > 1) {
+        Floats::load(token.decay + 4 * lane).store_global(decays + 4 * lane);
+      } else if (lane == 0) {
+        *decays = token.decay[0];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void run_tokens(const Stint& s) {
+    const int column = first_column() + State::column();
+#pragma unroll 1
+    for (int t = 0;; ++t) {
+      if (const int slot = shared().targets[t]; slot != kNoSlot) {
+        state_.template store<kOnce>({a_.state.at(slot, a_.head(member_)) + first_column() * Staged::kColumnBytes,
+                      Staged::kPoolRowBytes, kKeys, State::kBlockColumns});
+      }
+      if (t == s.count) break;
+      const typename Memory::Token& token = shared().tokens[t];
+      const auto factors = delta_rule::Factors::of(
+          a_.options, {token.squares[kQ], token.squares[kK], State::dot(token.q, token.k)});
+      state_.decay(token.decay, a_.decay_size > 1);
+      const auto [update, output] =
+          state_.read(token.q, token.k, factors, Floats::load(token.v + column), token.beta);
+      if (const int j = State::output_column(); j >= 0) {
+        float& to = shared().outputs[t][column + j];
+        if (kSliced) Cluster::send(Cluster::rank() - slice(), to, output, shared().outputs_arrived);
+        if (!kSliced) to = output;
+        if (turn_.logs && j == 0) update.store_global(s.entry(t, kKeys + member_ * kValues + column));
+      }
+      STAMP(6)
+      if (turn_.logs && s.time + t + 1 == turn_.length) break;
+      state_.add(token.k, update);
+    }
+  }
+
+  __device__ __forceinline__ bool next_tile() {
+    if (stint(member_).time + kTile < turn_.length) {
+      ++tile_;
+      if (kSliced) Cluster::sync_block();
+      return true;
+    }
+    tile_ = 0;
+    return !kSliced && ++member_ < a_.members;
+  }
+
+  __device__ __forceinline__ void skip() {
+    if (threadIdx.x == 0) cuda::report_faults({.faults = turn_.faults}, a_.error_flag);
+    if (!in_front() || slice() != 0) return;
+    do {
+#pragma unroll 1
+      for (int t = warp_; t < turn_.length; t += kTile) Norm::store_zeros({a_, turn_, member_, 0, 0}, t);
+    } while (!kSliced && ++member_ < a_.members);
+  }
+
+  const Args& a_;
+  const int warp_ = cuda::warp_index();
+  const LaneNumber number_;
+  int seen_number_ = 0;
+  const volatile float* count_ = nullptr;
+  float seen_count_ = 0;
+  Course turn_ = {};
+  int member_;
+  int tile_ = 0;
+  Channels channels_;
+  State state_;
+};
+
+template <class State, int kMode>
+__global__ void __launch_bounds__(kThreads, 2) hopper_step_kernel(const __grid_constant__ Args a) {
+  if constexpr (State::kBlockColumns == kValues) {
+    HopperBlock<State, Side::kEither, kMode>(a).run();
+  } else if (cuda::warp_index() < kSide / cuda::kWarpSize) {
+    HopperBlock<State, Side::kFront, kMode>(a).run();
+  } else {
+    HopperBlock<State, Side::kBack, kMode>(a).run();
+  }
+  cuda::zero_gaps(a.sequences, a.y_view, a.groups * a.members, kValues);
+}
+
+template <class State, int kMode = 0>
+void launch_hopper_step(const Problem& p, const Context& context) {
+  constexpr int kSlices = kValues / State::kBlockColumns;
+  const cuda::Extent grid(kSlices > 1 ? kSlices * p.members : 1, p.rule.key_heads,
+                          p.rule.sequences.count);
+  cuda::launch_clusters<hopper_step_kernel<State, kMode>>(
+      context, {grid, kThreads, shared_bytes<HopperShared<State>>(p), /*overlap=*/true},
+      Args(p, context));
+}
+
+}  // namespace dk::mixer::step

@@ -1,0 +1,267 @@
+// What the warps of cuda_hopper_step read of a tile of tokens. Each reader finds its addresses when
+// it is made, which may be before the data is there. It fetches bits, and uses them later.
+#pragma once
+
+#include <cstdint>
+
+#include "ops/mixer/cuda/step_args.cuh"
+#include "platform/cuda/ptx_copy.cuh"
+
+namespace dk::mixer::step {
+
+using Halves = cuda::Vector<BFloat16, 4>;
+
+// Up to kTile consecutive tokens of one member of the block's group.
+struct Stint {
+  const Args& a;
+  const Course& turn;
+  int member;
+  int time;  // Of the first, in the sequence
+  int count;
+
+  // The tensor's element for token t.
+  template <int kRank, class... Index>
+  [[nodiscard]] __device__ __forceinline__ char* at(const cuda::Operand<kRank>& tensor, int t,
+                                                    Index... index) const {
+    return tensor.at(turn.batch, turn.begin + time + t, index...);
+  }
+  [[nodiscard]] __device__ __forceinline__ float* entry(int t, int element) const {
+    return a.logged(turn.write_slot, turn.first_entry() + time + t, element);
+  }
+};
+
+// Four adjacent channels of the convolution.
+class Channels {
+ public:
+  Channels() = default;
+  // They start at `channel` in qkv, and at `element` in a journal entry.
+  __device__ __forceinline__ Channels(const Stint& s, int channel, int element)
+      : channel_(channel),
+        element_(element),
+        x_(s.a.qkv.at(s.turn.batch, s.turn.begin + s.time) + channel * sizeof(BFloat16)),
+        filters_(s.a.conv_weight.data + channel * sizeof(Halves)) {
+    const Args& a = s.a;
+    const int slot = s.turn.read_slot;
+    const char* history = a.conv_state.at(slot, channel);
+    // An entry holds its inputs as floats, whose upper halves are the inputs.
+    const char* logged = reinterpret_cast<const char*>(a.logged(slot, 0, element)) + 2;
+#pragma unroll
+    for (int i = 0; i < kTaps; ++i) {
+      const int entry = s.turn.pending + s.time + i - kTaps;
+      const bool in_call = s.time + i >= kTaps;
+      const bool in_journal = entry >= 0;
+      const int column = greater(a.columns + entry, 0);
+      past_[i] = in_call      ? cuda::advance(x_, i - kTaps, a.qkv.stride[1])
+                 : in_journal ? cuda::advance(logged, entry, a.journal.stride[2])
+                              : cuda::advance(history, column, a.conv_state.stride[2]);
+      strides_[i] = in_call ? 2 : (in_journal ? 4 : a.conv_state.stride[1]);
+      exists_[i] = in_call || slot != kNoSlot;
+    }
+  }
+
+  __device__ __forceinline__ void prefetch(const Stint& s) const {
+    cuda::prefetch_to_l2(filters_);
+#pragma unroll
+    for (int i = 0; i < kTaps; ++i) {
+      if (exists_[i]) cuda::prefetch_to_l2(past_[i]);
+      if (i < s.count) cuda::prefetch_to_l2(cuda::advance(x_, i, s.a.qkv.stride[1]));
+    }
+  }
+
+  __device__ __forceinline__ void fetch(const Stint& s) {
+#pragma unroll
+    for (int t = 0; t < kTile; ++t) {
+      inputs_[kTaps + t] = {};
+      if (t >= s.count) continue;
+      inputs_[kTaps + t] = load<Halves>(cuda::advance(x_, t, s.a.qkv.stride[1]));
+    }
+#pragma unroll
+    for (int i = 0; i < kTaps; ++i) {
+#pragma unroll
+      for (int c = 0; c < 4; ++c) {
+        fetched_[i][c] = exists_[i] ? load<uint16_t>(cuda::advance(past_[i], c, strides_[i])) : 0;
+      }
+    }
+    taps_[0] = load<Taps>(filters_);
+    taps_[1] = load<Taps>(filters_ + sizeof(Taps));
+  }
+
+  // Calls `emit(t, outputs)` for each token.
+  template <class Emit>
+  __device__ __forceinline__ void convolve(const Stint& s, const Emit& emit) {
+#pragma unroll
+    for (int i = 0; i < kTaps; ++i) {
+      inputs_[i] = {{fetched_[i][0] | fetched_[i][1] << 16U, fetched_[i][2] | fetched_[i][3] << 16U}};
+    }
+#pragma unroll
+    for (int t = 0; t < kTile; ++t) {
+      if (t >= s.count) break;
+      float outputs[4];
+#pragma unroll
+      for (int c = 0; c < 4; ++c) {
+        float sum = 0;
+#pragma unroll
+        for (int tap = 0; tap < kTaps; ++tap) {
+          sum = fmaf(taps_[c / 2][c % 2 * kTaps + tap], inputs_[t + 1 + tap][c], sum);
+        }
+        outputs[c] = sum * cuda::fast_sigmoid(sum);
+      }
+      Halves::pack(outputs).unpack(outputs);  // See rounded().
+      emit(t, Floats::pack(outputs));
+    }
+  }
+
+  // Writes the histories that `targets` ask for, and the inputs that the journal takes.
+  __device__ __forceinline__ void store(const Stint& s, const int* targets) {
+    const Args& a = s.a;
+#pragma unroll 1
+    for (int taken = 0;; ++taken) {
+      if (const int slot = targets[taken]; slot != kNoSlot) store_history(a, slot);
+      if (taken == s.count) break;
+      if (s.turn.logs) {
+        float inputs[4];
+        inputs_[kTaps].unpack(inputs);
+        Floats::pack(inputs).store_global(s.entry(taken, element_));
+      }
+#pragma unroll
+      for (int i = 1; i < kTaps + kTile; ++i) inputs_[i - 1] = inputs_[i];
+    }
+  }
+
+ private:
+  using Taps = cuda::Vector<BFloat16, 2 * kTaps>;
+
+  template <class T>
+  static __device__ __forceinline__ T load(const char* from) {
+    return *reinterpret_cast<const T*>(from);
+  }
+
+  __device__ __forceinline__ void store_history(const Args& a, int slot) const {
+    char* first = a.conv_state.at(slot, channel_, a.columns - kTaps);
+#pragma unroll
+    for (int i = 0; i < kTaps; ++i) {
+      if (i == 0 && a.columns < kTaps) continue;
+      char* column = cuda::advance(first, i, a.conv_state.stride[2]);
+#pragma unroll
+      for (int c = 0; c < 4; ++c) {
+        *reinterpret_cast<uint16_t*>(cuda::advance(column, c, a.conv_state.stride[1])) =
+            static_cast<uint16_t>(inputs_[i].words[c / 2] >> (c % 2 * 16));
+      }
+    }
+  }
+
+  int channel_, element_;
+  const char* x_;
+  const char* filters_;
+  // The inputs before the tile, newest last. Those that the pool lacks are never used.
+  const char* past_[kTaps];
+  int strides_[kTaps];
+  bool exists_[kTaps];
+
+  uint32_t fetched_[kTaps][4];
+  Taps taps_[2];
+  Halves inputs_[kTaps + kTile];
+};
+
+// The decays of kKeys threads: a key's for every token, or if there is one per head, that of one
+// token for each warp.
+class Decays {
+ public:
+  __device__ __forceinline__ explicit Decays(const Stint& s) {
+    const Args& a = s.a;
+    const int head = a.head(s.member);
+    const bool per_key = a.decay_size > 1;
+    const auto thread = static_cast<int>(threadIdx.x % kKeys);
+    key_ = per_key ? thread : thread % 4;
+    first_ = per_key ? 0 : thread / cuda::kWarpSize;
+    count_ = per_key ? s.count : (first_ < s.count && cuda::lane_index() < 4 ? 1 : 0);
+    g_ = s.at(a.g, first_, head, per_key ? key_ : 0);
+    bias_ = a.dt_bias.at(head, per_key ? key_ : 0);
+    a_log_ = a.a_log.at(head);
+  }
+
+  __device__ __forceinline__ void prefetch(const Args& a) const {
+    if (a.options.dt_bias != 0) cuda::prefetch_to_l2(bias_);
+    if (a.options.a_log != 0) cuda::prefetch_to_l2(a_log_);
+#pragma unroll
+    for (int t = 0; t < kTile; ++t) {
+      if (t < count_) cuda::prefetch_to_l2(cuda::advance(g_, t, a.g.stride[1]));
+    }
+  }
+
+  __device__ __forceinline__ void fetch(const Args& a) {
+#pragma unroll
+    for (int t = 0; t < kTile; ++t) {
+      raw_[t] = t < count_ ? cuda::fetch(a.options.g, cuda::advance(g_, t, a.g.stride[1])) : 0;
+    }
+    bias_bits_ = a.options.dt_bias != 0 ? cuda::fetch(a.options.dt_bias, bias_) : 0;
+    a_log_bits_ = a.options.a_log != 0 ? cuda::fetch(a.options.a_log, a_log_) : 0;
+  }
+
+  // Calls `emit(t, key, factor)` for each.
+  template <class Emit>
+  __device__ __forceinline__ void activate(const Args& a, const Emit& emit) {
+#pragma unroll 1
+    for (int t = 0; t < count_; ++t) {
+      emit(first_ + t, key_,
+           delta_rule::decay_factor(a.options, {.g = raw_[0], .dt_bias = bias_bits_}, a_log_bits_));
+#pragma unroll
+      for (int i = 1; i < kTile; ++i) raw_[i - 1] = raw_[i];
+    }
+  }
+
+ private:
+  int key_, first_, count_;
+  const char *g_, *bias_, *a_log_;
+  uint32_t raw_[kTile], bias_bits_, a_log_bits_;
+};
+
+// The gated norm of a warp's token, with four columns in each lane.
+class Norm {
+ public:
+  static __device__ __forceinline__ void prefetch(const Stint& s, int t) {
+    cuda::prefetch_to_l2(own(s, s.a.z, t));
+    if (s.a.norm_dtype != 0) cuda::prefetch_to_l2(s.a.norm_weight.at(4 * cuda::lane_index()));
+  }
+
+  __device__ __forceinline__ void fetch(const Stint& s, int t) {
+    const Args& a = s.a;
+    z_ = Halves::load(own(s, a.z, t));
+    const char* weights = a.norm_weight.at(4 * cuda::lane_index());
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      weights_[c] = a.norm_dtype != 0 ? cuda::fetch(a.norm_dtype, weights + c * a.norm_weight.outer) : 0;
+    }
+  }
+
+  // `wait()` returns once `outputs` has the token's row of o.
+  template <class Wait>
+  __device__ __forceinline__ void store(const Stint& s, int t, const float* outputs,
+                                        const Wait& wait) const {
+    BFloat16* to = own(s, s.a.y, t);
+    float y[4];
+#pragma unroll
+    for (int c = 0; c < 4; ++c) y[c] = s.a.gain(weights_[c], z_[c]);
+    wait();
+    const Floats o = Floats::load(outputs + 4 * cuda::lane_index());
+    const float factor = s.a.norm_factor(o);
+#pragma unroll
+    for (int c = 0; c < 4; ++c) y[c] *= o[c] * factor;
+    Halves::pack(y).store_global(to);
+  }
+
+  static __device__ __forceinline__ void store_zeros(const Stint& s, int t) {
+    Halves{}.store_global(own(s, s.a.y, t));
+  }
+
+ private:
+  static __device__ __forceinline__ BFloat16* own(const Stint& s, const cuda::Operand<4>& tensor,
+                                                  int t) {
+    return reinterpret_cast<BFloat16*>(s.at(tensor, t, s.a.head(s.member))) + 4 * cuda::lane_index();
+  }
+
+  Halves z_ = {};
+  uint32_t weights_[4] = {};
+};
+
+}  // namespace dk::mixer::step
