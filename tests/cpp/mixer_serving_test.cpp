@@ -276,7 +276,7 @@ TEST_P(Mixer, FaultyIndices) {
               0,
               DK_FLAG_BAD_SLOT,
               false}}) {
-      MixerServer server({.capacity = fault.capacity}, kernel());
+      MixerServer server(fitted({.capacity = fault.capacity}), kernel());
       fault.request.tokens = tokens;
       server.frame({fault.request});
       if (server.call.journal) server.call.journal.fill(0, 5, 6, NAN);

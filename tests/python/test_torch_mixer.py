@@ -4,7 +4,7 @@ from random import Random
 import pytest
 import torch
 
-from deltakern.torch import gated_delta_mixer
+from deltakern.torch import MixerState, gated_delta_mixer
 from mixers import CHANNELS, KEY_HEADS, assert_holds, cut, new_state, oracle, tokens, weights
 from oracles import assert_close, error, integers, random
 
@@ -215,6 +215,28 @@ def test_a_captured_step_follows_its_slots(cuda):
         graph.replay()
     assert_holds(pool, 0, inputs, layer)
     assert_holds(pool, 1, joined([inputs, inputs]), layer)
+
+
+def test_steps_that_overlap_see_the_journal_of_the_one_before(cuda):
+    """On Hopper, a step starts while the one before still runs, and guesses the journal's count."""
+    half = partial(random, cuda, dtype=torch.bfloat16)
+    inputs = [half(1, 24, *shape) for shape in ((512,), (2, 128), (2,), (2,))]
+    layer = [half(512, 4), random(cuda, 2) - 2, random(cuda, 2), random(cuda, 128)]
+    alone, overlapped = (
+        MixerState.zeros(1, 1, 2, 128, 128, device=cuda, dtype=torch.bfloat16, journal_length=5)
+        for _ in range(2)
+    )
+
+    def step(t, state):
+        return gated_delta_mixer(*cut(inputs, t, t + 1), *layer, key_heads=1, state=state)
+
+    expected = [step(t, alone).cpu() for t in range(24)]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = [step(t, overlapped) for t in range(24)]
+    graph.replay()
+    assert torch.equal(torch.cat(found).cpu(), torch.cat(expected))
+    assert torch.equal(overlapped.recurrent, alone.recurrent)
 
 
 @pytest.mark.parametrize("trains", [False, True])

@@ -90,7 +90,9 @@ class MixerTest : public KernelTest {
  protected:
   using Script = std::function<void(MixerServer&)>;
 
-  // Runs `script` on a new server.
+  // The nearest case that the kernel takes, if it is built for one shape.
+  [[nodiscard]] MixerCase fitted(MixerCase spec) const;
+  // Runs `script` on a new server for that case.
   void with_server(const MixerCase& spec, const Script& script);
   // The same, and then for bfloat16 KDA in the other state layout.
   void with_servers(MixerCase spec, const Script& script);
