@@ -38,7 +38,7 @@ void run(const Problem& p, const Context& context) {
   const bool sliced = 2 * p.members <= kMostClusterBlocks &&
                       halves <= 2 * cuda::device_info(context.device.index).multiprocessors;
   with_pool_type(p, [&]<class T, bool kKeysDense>() {
-    sliced ? launch_hopper_step<StateTile<T, kKeysDense, 8, kSide>>(p, context)
+    sliced ? launch_hopper_step<StateTile<T, kKeysDense, kSide>>(p, context)
            : launch_hopper_step<StateTile<T, kKeysDense>>(p, context);
   });
 }

@@ -16,7 +16,7 @@
 #include "ops/mixer/cuda/sm90_step_inputs.cuh"
 #include "ops/mixer/cuda/step_journal.cuh"
 #include "ops/mixer/cuda/step_state.cuh"
-#include "platform/cuda/ptx_sm90.cuh"
+#include "platform/cuda/ptx_bulk.cuh"
 
 namespace dk::mixer::step {
 
@@ -54,8 +54,9 @@ struct StagedState {
 template <class State>
 struct alignas(16) HopperShared {
   struct Token {
-    float q[kKeys], k[kKeys], v[kValues], decay[kKeys];
-    float squares[3];  // The sums of q's, k's and v's
+    float vectors[3][kKeys];  // q, k and v
+    float decay[kKeys];
+    float squares[3];  // The sum of each vector's
     float beta;
   };
 
@@ -67,14 +68,20 @@ struct alignas(16) HopperShared {
   Entry<State::kBlockColumns> pending[kMostEntries];
 };
 
+// What a course was worked out from.
+struct Guess {
+  bool open;  // The previous kernel may yet change it.
+  int number;
+  float count;
+  const volatile float* count_at;
+};
+
 enum class Side { kFront, kBack, kEither };
 
 template <class State, Side kSideOfWarp, int kMode>
 class HopperBlock {
   static constexpr int kSlices = kValues / State::kBlockColumns;
   static constexpr bool kSliced = kSlices > 1;
-  static constexpr bool kGuess = kSliced && !(kMode & 1);
-  static constexpr bool kOnce = !(kMode & 2);
   static constexpr bool kHolds = kSideOfWarp != Side::kFront;
   using Cluster = cuda::Cluster<kSliced>;
   using Memory = HopperShared<State>;
@@ -83,16 +90,19 @@ class HopperBlock {
 
  public:
   __device__ __forceinline__ explicit HopperBlock(const Args& a)
-      : a_(a), number_(a.rules), member_(Cluster::rank() / kSlices) {}
+      : a_(a), member_(Cluster::rank() / kSlices) {}
 
   __device__ __forceinline__ void run() {
     if (kSliced && threadIdx.x == 0) Cluster::share(shared().outputs_arrived);
-    if (!kGuess) cuda::wait_for_previous_grid();
-    if (!kGuess) cuda::allow_next_grid();
-    find_course();
+    if (!kSliced) {
+      cuda::wait_for_previous_grid();
+      cuda::allow_next_grid();
+    }
+    guess_ = find_course();
     typename State::Parking parking;
     do {
-      if (!prepare()) return skip();
+      prepare();
+      if (turn_.padding) return skip();
       run_tile(parking);
     } while (next_tile());
     STAMP(7)
@@ -116,20 +126,15 @@ class HopperBlock {
     return {a_, turn_, member, time, turn_.padding ? 0 : lesser(turn_.length - time, int{kTile})};
   }
 
-  __device__ __forceinline__ void find_course() {
-    seen_number_ = number_.read();
-    turn_.start(a_.rules, seen_number_);
-    count_ = a_.count(turn_);
-    seen_count_ = count_ != nullptr ? *count_ : 0;
+  __device__ __forceinline__ Guess find_course() {
+    const int number = LaneNumber(a_.rules).read();
+    turn_.start(a_.rules, number);
+    const volatile float* at = a_.count(turn_);
+    const float count = at != nullptr ? *at : 0;
     if (!kSliced && !in_front()) stage(source(member_));
-    turn_.finish(a_.rules, seen_count_);
+    turn_.finish(a_.rules, count);
     if (!kSliced && !in_front()) fetch_pending<kSide>(a_, turn_, member_, 0, shared().pending);
-  }
-
-  __device__ __forceinline__ bool guessed_wrong() const {
-    const float count = count_ != nullptr ? *count_ : 0;
-    return __any_sync(cuda::kAllLanes, (number_.read() != seen_number_) |
-                                           (__float_as_uint(count) != __float_as_uint(seen_count_)));
+    return {kSliced, number, count, at};
   }
 
   __device__ __forceinline__ const char* source(int member) const {
@@ -140,7 +145,7 @@ class HopperBlock {
   static __device__ __forceinline__ void stage(const char* from) {
     if (from == nullptr) return;
     shared().staged.for_each(from, [](void* to, const char* piece) {
-      if (kOnce) cuda::copy_once_async(to, piece); else cuda::copy_async(to, piece, true);
+      cuda::copy_once_async(to, piece);
     });
   }
 
@@ -152,89 +157,112 @@ class HopperBlock {
     return {s, vector * kKeys + own, a_.entry_inputs + logged * kKeys + own};
   }
 
-  // Fetches the tile and puts its terms in shared memory. Returns false for a padding sequence.
-  __device__ __forceinline__ bool prepare() {
-    for (bool guessing = kGuess && tile_ == 0;; guessing = false) {
-      // Returns whether what `fetch` asked for is of use.
-      const auto attempt = [&](const auto& prefetch, const auto& fetch) {
-        if (guessing) {
-          prefetch();
-          STAMP(0)
-          cuda::wait_for_previous_grid();
-          cuda::allow_next_grid();
-          STAMP(1)
-        }
-        fetch();
-        STAMP(2)
-        return !(guessing && guessed_wrong());
-      };
+  // Calls `work`, which writes only shared memory, and returns whether it had the right course. A
+  // guess first waits for the previous kernel, and is checked by loads that go ahead of the others.
+  template <class Prefetch, class Work>
+  __device__ __forceinline__ bool attempt(const Prefetch& prefetch, const Work& work) {
+    const Guess guess = guess_;
+    const LaneNumber number(a_.rules);
+    LaneNumber::Bits bits = {};
+    float count = 0;
+    guess_ = {};
+    if (guess.open) {
+      prefetch();
+      STAMP(0)
+      cuda::wait_for_previous_grid();
+      cuda::allow_next_grid();
+      STAMP(1)
+      bits = number.fetch();
+      if (guess.count_at != nullptr) count = *guess.count_at;
+    }
+    work();
+    STAMP(3)
+    const bool same =
+        number.value(bits) == guess.number && __float_as_uint(count) == __float_as_uint(guess.count);
+    return !guess.open || __all_sync(cuda::kAllLanes, same);
+  }
+
+  // Fetches the tile and puts its terms in shared memory.
+  __device__ __forceinline__ void prepare() {
+    while (true) {
       const Stint s = stint(member_);
       channels_ = {};
-      if (!in_front() ? prepare_back(s, attempt)
-                      : (warp_ == kGates ? prepare_gates(s, attempt) : prepare_channels(s, attempt))) {
-        return !turn_.padding;
+      if (!in_front() ? prepare_back(s) : (warp_ == kGates ? prepare_gates(s) : prepare_channels(s))) {
+        return;
       }
       find_course();
     }
   }
 
-  template <class Attempt>
-  __device__ __forceinline__ bool prepare_channels(const Stint& s, const Attempt& attempt) {
+  __device__ __forceinline__ bool prepare_channels(const Stint& s) {
     channels_ = channels(s);
     const auto prefetch = [&] {
       channels_.prefetch(s);
       if (warp_ < s.count) Norm::prefetch(s, warp_);
     };
-    if (!attempt(prefetch, [&] { channels_.fetch(s); })) return false;
-    float squares[kTile] = {};
-    channels_.convolve(s, [&](int t, const Floats& x) {
-      x.store(&shared().tokens[t].q[0] + warp_ * kKeys + 4 * cuda::lane_index());
-      squares[t] = x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
-    });
-    cuda::warp_sums<cuda::kWarpSize>(squares);
+    return attempt(prefetch, [&] {
+      channels_.fetch(s);
+      STAMP(2)
+      float squares[kTile] = {};
+      channels_.convolve(s, [&](int t, const Floats& x) {
+        x.store(shared().tokens[t].vectors[warp_] + 4 * cuda::lane_index());
+        squares[t] = x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
+      });
+      cuda::warp_sums<cuda::kWarpSize>(squares);
 #pragma unroll
-    for (int t = 0; t < kTile; ++t) shared().tokens[t].squares[warp_] = squares[t];
-    STAMP(3)
-    return true;
+      for (int t = 0; t < kTile; ++t) shared().tokens[t].squares[warp_] = squares[t];
+    });
   }
 
-  template <class Attempt>
-  __device__ __forceinline__ bool prepare_gates(const Stint& s, const Attempt& attempt) {
+  // A lane takes a token.
+  __device__ __forceinline__ bool prepare_gates(const Stint& s) {
     const int t = cuda::lane_index();
+    const bool exists = t < s.count;
     const char* beta = s.at(a_.beta, t, a_.head(member_));
-    uint32_t bits = 0;
+    Decays decays(s, 0, t, exists && a_.decay_size == 1 ? 1 : 0);
     const auto prefetch = [&] {
-      if (t < s.count) cuda::prefetch_to_l2(beta);
+      decays.prefetch(a_);
+      if (exists) cuda::prefetch_to_l2(beta);
       if (warp_ < s.count) Norm::prefetch(s, warp_);
     };
-    if (!attempt(prefetch, [&] { if (t < s.count) bits = cuda::fetch(a_.options.beta, beta); })) return false;
-    if (t <= s.count && !turn_.padding) shared().targets[t] = a_.target(turn_, s.time, t);
-    if (t < s.count) {
-      shared().tokens[t].beta = delta_rule::gate_factor(a_.options.gate_form, a_.options.beta, bits, true);
-    }
-    return true;
+    const bool right = attempt(prefetch, [&] {
+      if (!exists) return;
+      const delta_rule::StepOptions& options = a_.options;
+      const uint32_t bits = cuda::fetch(options.beta, beta);
+      decays.fetch(a_);
+      STAMP(2)
+      typename Memory::Token& token = shared().tokens[t];
+      token.beta = delta_rule::gate_factor(options.gate_form, options.beta, bits, true);
+      decays.activate(a_, [&](int, float x) {
+        const float four[] = {x, x, x, x};
+        Floats::pack(four).store(token.decay);
+      });
+    });
+    if (right && t <= s.count && !turn_.padding) shared().targets[t] = a_.target(turn_, s.time, t);
+    return right;
   }
 
-  template <class Attempt>
-  __device__ __forceinline__ bool prepare_back(const Stint& s, const Attempt& attempt) {
-    Decays decays(s);
+  // A thread takes a key's decays, if keys have their own.
+  __device__ __forceinline__ bool prepare_back(const Stint& s) {
+    const auto key = static_cast<int>(threadIdx.x % kSide);
+    const bool per_key = a_.decay_size > 1;
+    Decays decays(s, key, 0, per_key ? s.count : 0);
     const bool stages = kSliced && tile_ == 0;
     const char* state = stages ? source(member_) : nullptr;
     const auto prefetch = [&] {
-      decays.prefetch(a_);
+      if (per_key) decays.prefetch(a_);
       if (state == nullptr) return;
       shared().staged.for_each(state, [](void*, const char* piece) { cuda::prefetch_to_l2(piece); });
       prefetch_pending();
     };
-    const bool right = attempt(prefetch, [&] {
-      decays.fetch(a_);
+    return attempt(prefetch, [&] {
+      if (per_key) decays.fetch(a_);
       stage(state);
       if (stages) fetch_pending<kSide>(a_, turn_, member_, first_column(), shared().pending);
+      STAMP(2)
+      if (per_key) decays.activate(a_, [&](int t, float x) { shared().tokens[t].decay[key] = x; });
+      if (tile_ == 0) cuda::wait_for_copies();
     });
-    if (right) decays.activate(a_, [](int t, int key, float x) { shared().tokens[t].decay[key] = x; });
-    STAMP(3)
-    if (tile_ == 0) cuda::wait_for_copies();
-    return right;
   }
 
   __device__ __forceinline__ void prefetch_pending() const {
@@ -256,6 +284,7 @@ class HopperBlock {
     if (!kSliced && in_front()) record(s);
     Norm norm;
     if (normalises) norm.fetch(s, warp_);
+    const delta_rule::Factors factors = kHolds ? own_factors() : delta_rule::Factors{};
     if (kHolds && tile_ == 0) {
       state_.fetch({reinterpret_cast<char*>(&shared().staged), sizeof(Staged::pieces[0]), kKeys,
                     source(member_) != nullptr ? State::kBlockColumns : 0});
@@ -269,7 +298,8 @@ class HopperBlock {
     STAMP(5)
     if (kSliced && in_front()) record(s);
     if (!kSliced && tile_ == 0 && member_ + 1 < a_.members) fetch_ahead(member_ + 1);
-    if (kHolds) run_tokens(s);
+    if (!kSliced && (kMode & 1) && tile_ == 0 && member_ + 1 == a_.members && !in_front()) prefetch_later();
+    if (kHolds) run_tokens(s, factors);
     // With a whole head, preparing a tile needs the state's registers.
     if (!kSliced && s.time + kTile < turn_.length) state_.park(parking);
     if (!kSliced) Cluster::sync_block();
@@ -285,11 +315,21 @@ class HopperBlock {
 
   __device__ __forceinline__ void fetch_ahead(int member) const {
     if (in_front()) {
-      if (warp_ == kV && !(kMode & 4)) channels(stint(member)).prefetch(stint(member));
+      if (warp_ == kV) channels(stint(member)).prefetch(stint(member));
       return;
     }
     stage(source(member));
     fetch_pending<kSide>(a_, turn_, member, 0, shared().pending);
+  }
+
+  __device__ __forceinline__ void prefetch_later() const {
+    const uint32_t later = blockIdx.z * gridDim.y + blockIdx.y + 264;
+    const uint32_t n = later / gridDim.y;
+    if (n >= gridDim.z) return;
+    const Number& number = a_.rules.numbers[0];
+    const int slot = number.bytes ? *reinterpret_cast<const int*>(number.data + n * number.stride) : n;
+    if (slot < 0 || slot >= a_.rules.slots) return;
+    cuda::prefetch_bytes(a_.state.at(slot, later % gridDim.y * a_.group_step) + threadIdx.x % kSide * Staged::kPoolRowBytes, Staged::kPoolRowBytes);
   }
 
   // Writes the histories and the journal, but for the updates.
@@ -306,7 +346,7 @@ class HopperBlock {
       const typename Memory::Token& token = shared().tokens[t];
       float* entry = s.entry(t, 0);
       float* decays = entry + (a_.entry_decays + member_ * a_.decay_size);
-      if (leads()) Floats::load(token.k + 4 * lane).store_global(entry + 4 * lane);
+      if (leads()) Floats::load(token.vectors[kK] + 4 * lane).store_global(entry + 4 * lane);
       if (a_.decay_size > 1) {
         Floats::load(token.decay + 4 * lane).store_global(decays + 4 * lane);
       } else if (lane == 0) {
@@ -315,30 +355,46 @@ class HopperBlock {
     }
   }
 
-  __device__ __forceinline__ void run_tokens(const Stint& s) {
+  // Those of the token that has the lane's column_lane(). It may lie past the tile's last.
+  __device__ __forceinline__ delta_rule::Factors own_factors() const {
+    static_assert(State::kColumnLanes == kTile);
+    const typename Memory::Token& token = shared().tokens[State::column_lane()];
+    return {a_.options.scale * rsqrtf(token.squares[kQ] + a_.options.norm_eps),
+            rsqrtf(token.squares[kK] + a_.options.norm_eps), State::dot(token.vectors[kQ], token.vectors[kK])};
+  }
+
+  __device__ __forceinline__ void run_tokens(const Stint& s, const delta_rule::Factors& own) {
     const int column = first_column() + State::column();
+    const int j = State::output_column();
+    const bool logs = turn_.logs && j == 0;
+    float* logged = s.entry(0, kKeys + member_ * kValues + column);
+    const uint32_t stores =
+        __ballot_sync(cuda::kAllLanes, shared().targets[lesser(cuda::lane_index(), s.count)] != kNoSlot);
 #pragma unroll 1
     for (int t = 0;; ++t) {
-      if (const int slot = shared().targets[t]; slot != kNoSlot) {
-        state_.template store<kOnce>({a_.state.at(slot, a_.head(member_)) + first_column() * Staged::kColumnBytes,
-                      Staged::kPoolRowBytes, kKeys, State::kBlockColumns});
+      if ((stores >> t & 1U) != 0) {
+        const int slot = shared().targets[t];
+        char* head = a_.state.at(slot, a_.head(member_));
+        state_.store({head + first_column() * Staged::kColumnBytes, Staged::kPoolRowBytes, kKeys,
+                      State::kBlockColumns});
       }
       if (t == s.count) break;
       const typename Memory::Token& token = shared().tokens[t];
-      const auto factors = delta_rule::Factors::of(
-          a_.options, {token.squares[kQ], token.squares[kK], State::dot(token.q, token.k)});
+      const auto of_token = [&](float x) {
+        return __shfl_sync(cuda::kAllLanes, x, State::first_lane(t));
+      };
+      const delta_rule::Factors factors = {of_token(own.q), of_token(own.k), of_token(own.qk)};
       state_.decay(token.decay, a_.decay_size > 1);
       const auto [update, output] =
-          state_.read(token.q, token.k, factors, Floats::load(token.v + column), token.beta);
-      if (const int j = State::output_column(); j >= 0) {
+          state_.read(token.vectors[kQ], token.vectors[kK], factors, Floats::load(token.vectors[kV] + column), token.beta);
+      state_.add(token.vectors[kK], update);
+      if (j >= 0) {
         float& to = shared().outputs[t][column + j];
         if (kSliced) Cluster::send(Cluster::rank() - slice(), to, output, shared().outputs_arrived);
         if (!kSliced) to = output;
-        if (turn_.logs && j == 0) update.store_global(s.entry(t, kKeys + member_ * kValues + column));
       }
+      if (logs) update.store_global(cuda::advance(logged, t, a_.journal.stride[2]));
       STAMP(6)
-      if (turn_.logs && s.time + t + 1 == turn_.length) break;
-      state_.add(token.k, update);
     }
   }
 
@@ -363,10 +419,7 @@ class HopperBlock {
 
   const Args& a_;
   const int warp_ = cuda::warp_index();
-  const LaneNumber number_;
-  int seen_number_ = 0;
-  const volatile float* count_ = nullptr;
-  float seen_count_ = 0;
+  Guess guess_ = {};
   Course turn_ = {};
   int member_;
   int tile_ = 0;
@@ -392,7 +445,7 @@ void launch_hopper_step(const Problem& p, const Context& context) {
   const cuda::Extent grid(kSlices > 1 ? kSlices * p.members : 1, p.rule.key_heads,
                           p.rule.sequences.count);
   cuda::launch_clusters<hopper_step_kernel<State, kMode>>(
-      context, {grid, kThreads, shared_bytes<HopperShared<State>>(p), /*overlap=*/true},
+      context, {grid, kThreads, (kMode & 2) ? 120000 : shared_bytes<HopperShared<State>>(p), /*overlap=*/true},
       Args(p, context));
 }
 

@@ -163,22 +163,14 @@ class Channels {
   Halves inputs_[kTaps + kTile];
 };
 
-// The decays of kKeys threads: a key's for every token, or if there is one per head, that of one
-// token for each warp.
+// The decays of one key for `count` tokens from `first` on.
 class Decays {
  public:
-  __device__ __forceinline__ explicit Decays(const Stint& s) {
-    const Args& a = s.a;
-    const int head = a.head(s.member);
-    const bool per_key = a.decay_size > 1;
-    const auto thread = static_cast<int>(threadIdx.x % kKeys);
-    key_ = per_key ? thread : thread % 4;
-    first_ = per_key ? 0 : thread / cuda::kWarpSize;
-    count_ = per_key ? s.count : (first_ < s.count && cuda::lane_index() < 4 ? 1 : 0);
-    g_ = s.at(a.g, first_, head, per_key ? key_ : 0);
-    bias_ = a.dt_bias.at(head, per_key ? key_ : 0);
-    a_log_ = a.a_log.at(head);
-  }
+  __device__ __forceinline__ Decays(const Stint& s, int key, int first, int count)
+      : count_(count),
+        g_(s.at(s.a.g, first, s.a.head(s.member), key)),
+        bias_(s.a.dt_bias.at(s.a.head(s.member), key)),
+        a_log_(s.a.a_log.at(s.a.head(s.member))) {}
 
   __device__ __forceinline__ void prefetch(const Args& a) const {
     if (a.options.dt_bias != 0) cuda::prefetch_to_l2(bias_);
@@ -198,12 +190,12 @@ class Decays {
     a_log_bits_ = a.options.a_log != 0 ? cuda::fetch(a.options.a_log, a_log_) : 0;
   }
 
-  // Calls `emit(t, key, factor)` for each.
+  // Calls `emit(i, factor)` for each.
   template <class Emit>
   __device__ __forceinline__ void activate(const Args& a, const Emit& emit) {
 #pragma unroll 1
     for (int t = 0; t < count_; ++t) {
-      emit(first_ + t, key_,
+      emit(t,
            delta_rule::decay_factor(a.options, {.g = raw_[0], .dt_bias = bias_bits_}, a_log_bits_));
 #pragma unroll
       for (int i = 1; i < kTile; ++i) raw_[i - 1] = raw_[i];
@@ -211,7 +203,7 @@ class Decays {
   }
 
  private:
-  int key_, first_, count_;
+  int count_;
   const char *g_, *bias_, *a_log_;
   uint32_t raw_[kTile], bias_bits_, a_log_bits_;
 };

@@ -67,16 +67,26 @@ class LaneNumber {
     absent_ = kind <= Number::kWriteSlot ? static_cast<int>(blockIdx.z) : number.absent;
   }
 
-  // Another kernel may be writing it. Numbers beyond 32 bits stay out of every range.
-  [[nodiscard]] __device__ __forceinline__ int read() const {
+  // Read now and put together later, so that reads can overlap.
+  struct Bits {
+    int low, high;
+  };
+
+  // Another kernel may be writing them.
+  [[nodiscard]] __device__ __forceinline__ Bits fetch() const {
     const auto* words = reinterpret_cast<const volatile int*>(at_);
-    int low = absent_;
-    int high = 0;
-    if (bytes_ == 1) low = *reinterpret_cast<const volatile uint8_t*>(at_);
-    if (bytes_ >= 4) low = words[0];
-    if (bytes_ == 8) high = words[1];
-    return bytes_ == 8 && high != low >> 31 ? (high >> 31) ^ INT32_MAX : low;
+    Bits bits = {absent_, 0};
+    if (bytes_ == 1) bits.low = *reinterpret_cast<const volatile uint8_t*>(at_);
+    if (bytes_ >= 4) bits.low = words[0];
+    if (bytes_ == 8) bits.high = words[1];
+    return bits;
   }
+
+  // Numbers beyond 32 bits stay out of every range.
+  [[nodiscard]] __device__ __forceinline__ int value(Bits bits) const {
+    return bytes_ == 8 && bits.high != bits.low >> 31 ? (bits.high >> 31) ^ INT32_MAX : bits.low;
+  }
+  [[nodiscard]] __device__ __forceinline__ int read() const { return value(fetch()); }
 
  private:
   const char* at_;

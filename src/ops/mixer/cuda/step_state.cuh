@@ -11,11 +11,13 @@ namespace dk::mixer::step {
 
 // Four adjacent columns, and every kKeyLanes-th run of four keys. T is the pool's element.
 // kKeysDense: the pool is [V, K], not [K, V]. Neighbouring lanes lie along the dense axis.
-template <class T, bool kKeysDense, int kKeyLanes = 8, int kHolders = kThreads>
+// kHolders threads hold a slice of the columns.
+template <class T, bool kKeysDense, int kHolders = kThreads>
 class StateTile {
  public:
   using Element = T;
   static constexpr bool kKeysAreDense = kKeysDense;
+  static constexpr int kKeyLanes = 8;
   static constexpr int kColumnLanes = cuda::kWarpSize / kKeyLanes;
   static constexpr int kBlockColumns = kHolders / kKeyLanes * 4;
 
@@ -23,6 +25,12 @@ class StateTile {
   static __device__ __forceinline__ int column() {
     return 4 * (kKeysDense ? thread() / kKeyLanes
                            : thread() / cuda::kWarpSize * kColumnLanes + thread() % kColumnLanes);
+  }
+
+  // Lanes with the same column_lane() hold the same columns. `first_lane` finds one of them.
+  static __device__ __forceinline__ int column_lane() { return column() / 4 % kColumnLanes; }
+  static __device__ __forceinline__ int first_lane(int column_lane) {
+    return kKeysDense ? column_lane * kKeyLanes : column_lane;
   }
 
   // A block's slice of one head in a pool, of which the problem has `keys` x `columns`.
@@ -43,12 +51,11 @@ class StateTile {
     for (int i = 0; i < kQuads * 4; ++i) element(i / 4, i % 4) = fetched_[i / 4][i % 4];
   }
 
-  template <bool kOnce = true>
   __device__ __forceinline__ void store(const Place& to) {
     for_each_quad(to, [&](int quad, T* at) {
       const float values[4] = {element(quad, 0), element(quad, 1), element(quad, 2),
                                element(quad, 3)};
-      if (kOnce) cuda::store_once(at, Quad::pack(values).words); else Quad::pack(values).store_global(at);
+      cuda::store_once(at, Quad::pack(values).words);
     });
   }
 
@@ -153,7 +160,7 @@ class StateTile {
     return (run * kKeyLanes + key_lane()) * 4;
   }
 
-  // The sum over all key lanes of `parts[key lane % 8]`. Each exchange halves what a lane carries,
+  // The sum over all key lanes of `parts[key lane]`. Each exchange halves what a lane carries,
   // which takes a third of the shuffles that summing all eight would.
   static __device__ __forceinline__ float sum_one(float (&parts)[8]) {
 #pragma unroll
@@ -167,7 +174,7 @@ class StateTile {
         parts[i] = kept + __shfl_xor_sync(cuda::kAllLanes, sent, half * kLaneStride);
       }
     }
-    return cuda::warp_sum<kKeyLanes / 8, 8 * kLaneStride>(parts[0]);
+    return parts[0];
   }
 
   __device__ __forceinline__ float& element(int quad, int i) {
