@@ -1,6 +1,6 @@
 // The last launches of the backward pass on tensor cores.
-#include "ops/delta_rule/cuda/gate_factor.cuh"
 #include "ops/delta_rule_backward/cuda/chunked/builds.h"
+#include "ops/delta_rule_backward/cuda/chunked/gate_slope.cuh"
 #include "platform/cuda/launch.cuh"
 
 namespace dk::delta_rule::backward {
@@ -39,9 +39,7 @@ __global__ void __launch_bounds__(kThreads) write_kernel(const __grid_constant__
       float by_write[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const bool activated = f.gate_form == DK_GATE_ACTIVATED;
-        const float gate = activated ? raw[i] : cuda::fast_sigmoid(raw[i]);
-        const float slope = activated ? 1.0F : cuda::fast_sigmoid_slope(raw[i]);
+        const auto [gate, slope] = SlopedGate::of(f.gate_form, raw[i], false);
         by_v[i] = gradient[i] == 0 ? 0.0F : gradient[i] * gate;
         by_write[i] = gradient[i] == 0 ? 0.0F : gradient[i] * v[i] * slope;
         sum += by_write[i];

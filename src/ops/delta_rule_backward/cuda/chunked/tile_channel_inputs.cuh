@@ -1,6 +1,7 @@
 // A lane's q, k and gates for one block of 16 tokens, when gates may differ by channel.
 #pragma once
 
+#include "ops/delta_rule_backward/cuda/chunked/gate_slope.cuh"
 #include "ops/delta_rule_backward/cuda/chunked/tile.cuh"
 
 namespace dk::delta_rule::backward {
@@ -166,10 +167,12 @@ class ChannelInputs {
 
     Block gate = bits.erase.widen(p_.erase.dtype);
     if (kErases && p_.gate_form != DK_GATE_ACTIVATED) {
-      const float ceiling = gate_ceiling(p_.gate_form);
-      v.erase_slope = cuda::round_to<BFloat16>(make_block(
-          [&](int h, int t) { return ceiling * cuda::fast_sigmoid_slope(at(gate, h, t)); }));
-      gate = make_block([&](int h, int t) { return ceiling * cuda::fast_sigmoid(at(gate, h, t)); });
+      const auto erase = [&](int h, int t) {
+        return SlopedGate::of(p_.gate_form, at(gate, h, t), true);
+      };
+      v.erase_slope =
+          cuda::round_to<BFloat16>(make_block([&](int h, int t) { return erase(h, t).slope; }));
+      gate = make_block([&](int h, int t) { return erase(h, t).value; });
     }
     v.erase_gate = cuda::round_to<BFloat16>(gate);
     v.k = to_operand(bits.k[0], bits.k[1], bits.k[2], bits.k[3]);

@@ -28,6 +28,10 @@ class SliceCopier {
   }
 
  private:
+  // Otherwise the copiers are a warpgroup of their own, with few registers, which also reads the
+  // tokens' gates and norms ahead.
+  static constexpr bool kCopiersCompute = kThreads == kTileThreads;
+
   [[nodiscard]] __device__ __forceinline__ int columns() const {
     return static_cast<int>(p_.value_dim) - column_;
   }
@@ -41,7 +45,7 @@ class SliceCopier {
     const int rows = column < columns() ? step_.rows - own_token : 0;
     Rows from = step_.tensors[tensor];
     from.first = cuda::advance(row_of(from, own_token), column_ + column, 2);
-#pragma unroll(kThreads == kTileThreads ? 2 : 1)
+#pragma unroll(kCopiersCompute ? 2 : 1)
     for (int first = 0; first < kTileTokens; first += kRun) {
 #pragma unroll
       for (int row = 0; row < kRun; row += kRowsAtOnce) {
@@ -56,7 +60,7 @@ class SliceCopier {
                                               Tensor tensor) const {
     const Rows from = step_.tensors[tensor];
     const int byte = step_.first_key * (Trail::kBlockBytes / 16) + 16 * static_cast<int>(thread_);
-#pragma unroll(kThreads == kTileThreads ? 4 : 1)
+#pragma unroll(kCopiersCompute ? 4 : 1)
     for (int i = 0; i < kSliceColumns / 16; ++i) {
       const char* first = cuda::advance(row_of(from, column_ / 16 + i), byte, 1);
       const int bytes = 16 * i < columns() ? from.token_bytes - byte : 0;
@@ -70,7 +74,7 @@ class SliceCopier {
   __device__ __forceinline__ void prefetch(int token, unsigned quarter) const {
     const unsigned channel = step_.first_key + 32 * quarter;
     if (const Rows own = step_.tensors[quarter == 0 ? kHeadG : (quarter == 1 ? kHeadGate : kNorms)];
-        own && kThreads == kTileThreads) {
+        own && kCopiersCompute) {
       cuda::prefetch_to_l2(row_of(own, token));
     }
     if (channel >= p_.key_dim) return;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/delta_rule/cuda/chunked/tokens.cuh"
+#include "ops/delta_rule_backward/cuda/chunked/gate_slope.cuh"
 #include "ops/delta_rule_backward/cuda/chunked/tile.cuh"
 
 namespace dk::delta_rule::backward {
@@ -49,10 +50,8 @@ class TokenBits {
       table.erase.x[token] = erase[i] = p.beta ? -norm : -gated;
       table.write.x[token] = write;
       table.write_unless_last.x[token] = token + 1 < c.step.rows ? write : 0.0F;
-      const float slope = p.gate_form == DK_GATE_ACTIVATED
-                              ? 1.0F
-                              : gate_ceiling(p.gate_form) *
-                                    cuda::fast_sigmoid_slope(cuda::widen(gate_dtype, gate_[i]));
+      const float slope =
+          SlopedGate::of(p.gate_form, cuda::widen(gate_dtype, gate_[i]), true).slope;
       table.gate_slope.x[token] = slope * (p.beta ? norm : -norm);
     }
     if constexpr (kGates == Gates::kPerHead) {
