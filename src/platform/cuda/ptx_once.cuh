@@ -12,10 +12,10 @@ namespace dk::cuda {
 __device__ __forceinline__ void copy_once_async(void* to, const void* from) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
-                   shared_address(to)),
-               "l"(__cvta_generic_to_global(from)), "l"(policy)
-               : "memory");
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+      "l"(__cvta_generic_to_global(from)), "l"(policy)
+      : "memory");
 }
 
 // store_words for 2 or 4 words.

@@ -26,7 +26,8 @@ Verdict supports(const Problem& p, const Context& context) {
   if (!dense_filters || !pool.has_aligned_rows(axis, 16) || pool.stride[5 - axis] != kKeys) {
     return declines("conv_weight or a head's state is not dense and aligned to 16 bytes");
   }
-  if (!p.qkv.has_aligned_rows(2, 8) || !p.z.has_aligned_rows(3, 8) || !rule.o.has_aligned_rows(3, 8)) {
+  if (!p.qkv.has_aligned_rows(2, 8) || !p.z.has_aligned_rows(3, 8) ||
+      !rule.o.has_aligned_rows(3, 8)) {
     return declines("the rows of qkv, z and y are not dense and aligned to 8 bytes");
   }
   return portable;

@@ -91,7 +91,8 @@ class Channels {
   __device__ __forceinline__ void convolve(const Stint& s, const Emit& emit) {
 #pragma unroll
     for (int i = 0; i < kTaps; ++i) {
-      inputs_[i] = {{fetched_[i][0] | fetched_[i][1] << 16U, fetched_[i][2] | fetched_[i][3] << 16U}};
+      inputs_[i] = {
+          {fetched_[i][0] | fetched_[i][1] << 16U, fetched_[i][2] | fetched_[i][3] << 16U}};
     }
 #pragma unroll
     for (int t = 0; t < kTile; ++t) {
@@ -222,7 +223,8 @@ class Norm {
     const char* weights = a.norm_weight.at(4 * cuda::lane_index());
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      weights_[c] = a.norm_dtype != 0 ? cuda::fetch(a.norm_dtype, weights + c * a.norm_weight.outer) : 0;
+      weights_[c] =
+          a.norm_dtype != 0 ? cuda::fetch(a.norm_dtype, weights + c * a.norm_weight.outer) : 0;
     }
   }
 
@@ -249,7 +251,8 @@ class Norm {
  private:
   static __device__ __forceinline__ BFloat16* own(const Stint& s, const cuda::Operand<4>& tensor,
                                                   int t) {
-    return reinterpret_cast<BFloat16*>(s.at(tensor, t, s.a.head(s.member))) + 4 * cuda::lane_index();
+    return reinterpret_cast<BFloat16*>(s.at(tensor, t, s.a.head(s.member))) +
+           4 * cuda::lane_index();
   }
 
   Halves z_ = {};

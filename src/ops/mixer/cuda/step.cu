@@ -22,7 +22,8 @@ class Block : ChannelWorker {
     turn_.start(a_.rules, LaneNumber(a_.rules).read());
     const volatile float* count = a_.count(turn_);
     turn_.finish(a_.rules, count != nullptr ? *count : 0);
-    if (turn_.padding && thread() == 0) cuda::report_faults({.faults = turn_.faults}, a_.error_flag);
+    if (turn_.padding && thread() == 0)
+      cuda::report_faults({.faults = turn_.faults}, a_.error_flag);
 #pragma unroll 1
     for (; member_ < a_.members; ++member_) turn_.padding ? skip() : run_member();
   }
@@ -160,8 +161,10 @@ Verdict supports(const Problem& p, const Context& context) {
 }
 
 void run(const Problem& p, const Context& context) {
-  const cuda::LaunchShape shape = {{1, p.rule.key_heads, p.rule.sequences.count}, kThreads,
-                                   shared_bytes<Shared>(p), /*overlap=*/true};
+  const cuda::LaunchShape shape = {{1, p.rule.key_heads, p.rule.sequences.count},
+                                   kThreads,
+                                   shared_bytes<Shared>(p),
+                                   /*overlap=*/true};
   with_pool_type(p, [&]<class T, bool kKeysDense>() {
     cuda::launch<step_kernel<StateTile<T, kKeysDense>>>(context, shape, Args(p, context));
   });

@@ -80,8 +80,7 @@ class ChannelWorker : protected Worker {
 
   __device__ __forceinline__ void write_journal(int count) const {
     if (leads() && thread() == 0) {
-      *a_.logged(turn_.write_slot, 0, a_.entry_count) =
-          turn_.entries();
+      *a_.logged(turn_.write_slot, 0, a_.entry_count) = turn_.entries();
     }
     if (!turn_.logs) return;
 #pragma unroll 1
@@ -104,9 +103,7 @@ class ChannelWorker : protected Worker {
 
  private:
   // The last member writes what the group shares.
-  __device__ __forceinline__ bool leads() const {
-    return member_ == a_.members - 1;
-  }
+  __device__ __forceinline__ bool leads() const { return member_ == a_.members - 1; }
 
   __device__ __forceinline__ void fetch_gates() {
     gate_ = {};

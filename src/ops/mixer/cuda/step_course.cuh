@@ -144,7 +144,9 @@ struct Course {
     return static_cast<float>(logs ? first_entry() + length : 0);
   }
   // A state that is handed over already includes the journal.
-  [[nodiscard]] __device__ __forceinline__ int replayed() const { return handed_over ? 0 : pending; }
+  [[nodiscard]] __device__ __forceinline__ int replayed() const {
+    return handed_over ? 0 : pending;
+  }
 
   int batch, begin, length, read_slot, write_slot, pending, faults;
   bool padding, logs, folds, spreads, handed_over;

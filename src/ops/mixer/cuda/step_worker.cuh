@@ -21,7 +21,7 @@ struct alignas(16) Shared {
   // Of the convolution: those before the tile, then its own.
   float inputs[kTaps + kTile][kChannels];
   float beta[kTile];
-  int targets[2 * kTile];       // The slot for the states after that many of the tile's tokens
+  int targets[2 * kTile];  // The slot for the states after that many of the tile's tokens
   Entry<kValues> pending[kMostEntries];  // Only as many as the journal has are allocated.
 };
 
@@ -48,13 +48,9 @@ class Worker {
   static __device__ __forceinline__ int own_key() { return thread() % kKeys; }
   static __device__ __forceinline__ int own_column() { return thread() % kValues; }
   __device__ __forceinline__ bool key_exists() const { return own_key() < a_.keys; }
-  __device__ __forceinline__ bool column_exists() const {
-    return own_column() < a_.values;
-  }
+  __device__ __forceinline__ bool column_exists() const { return own_column() < a_.values; }
   __device__ __forceinline__ int key() const { return lesser(own_key(), a_.keys - 1); }
-  __device__ __forceinline__ int column() const {
-    return lesser(own_column(), a_.values - 1);
-  }
+  __device__ __forceinline__ int column() const { return lesser(own_column(), a_.values - 1); }
 
   // The thread's channel of q or k, and of v: in qkv, in Shared::inputs, and in a journal entry.
   __device__ __forceinline__ int key_channel() const {
