@@ -77,7 +77,8 @@ void interleave(MixerServer& server, int steps, Random& random) {
 using MixerInterleaving = MixerTest;
 
 TEST_P(MixerInterleaving, EqualsEachSequenceAlone) {
-  for (uint64_t seed = 1; seed <= (small() ? 4 : 16); ++seed) {
+  const uint64_t seeds = fitted({}).key_dim > 64 ? 8 : 16;  // The oracle is slow on large heads.
+  for (uint64_t seed = 1; seed <= (small() ? seeds / 4 : seeds); ++seed) {
     Random random(seed);
     with_server(random_case(seed, seed % 2 == 0, random),
                 [&](MixerServer& server) { interleave(server, small() ? 6 : 12, random); });

@@ -16,7 +16,7 @@
 #include "ops/mixer/cuda/sm90_step_inputs.cuh"
 #include "ops/mixer/cuda/step_journal.cuh"
 #include "ops/mixer/cuda/step_state.cuh"
-#include "platform/cuda/ptx_bulk.cuh"
+#include "platform/cuda/ptx_sm90.cuh"
 
 namespace dk::mixer::step {
 
@@ -52,8 +52,9 @@ struct StagedState {
 };
 
 template <class State>
-struct alignas(16) HopperShared {
-  struct Token {
+struct HopperShared {
+  // Its size puts the same key of neighbouring tokens in different banks.
+  struct alignas(32) Token {
     float vectors[3][kKeys];  // q, k and v
     float decay[kKeys];
     float squares[3];  // The sum of each vector's
@@ -202,6 +203,7 @@ class HopperBlock {
     };
     return attempt(prefetch, [&] {
       channels_.fetch(s);
+      if (kMode & 1) asm volatile("bar.arrive 1, 224;");
       STAMP(2)
       float squares[kTile] = {};
       channels_.convolve(s, [&](int t, const Floats& x) {
@@ -257,6 +259,7 @@ class HopperBlock {
     };
     return attempt(prefetch, [&] {
       if (per_key) decays.fetch(a_);
+      if (kMode & 1) asm volatile("bar.sync 1, 224;");
       stage(state);
       if (stages) fetch_pending<kSide>(a_, turn_, member_, first_column(), shared().pending);
       STAMP(2)
@@ -283,8 +286,7 @@ class HopperBlock {
     Cluster::arrive();
     if (!kSliced && in_front()) record(s);
     Norm norm;
-    if (normalises) norm.fetch(s, warp_);
-    const delta_rule::Factors factors = kHolds ? own_factors() : delta_rule::Factors{};
+    if (normalises) kSliced ? norm.fetch(s, warp_) : Norm::prefetch(s, warp_);
     if (kHolds && tile_ == 0) {
       state_.fetch({reinterpret_cast<char*>(&shared().staged), sizeof(Staged::pieces[0]), kKeys,
                     source(member_) != nullptr ? State::kBlockColumns : 0});
@@ -293,15 +295,16 @@ class HopperBlock {
     } else if (!kSliced) {
       state_.resume(parking);
     }
+    const delta_rule::Factors factors = kHolds ? own_factors() : delta_rule::Factors{};
     // From here on, all have read what the group shares, and the staged state.
     Cluster::wait();
     STAMP(5)
     if (kSliced && in_front()) record(s);
     if (!kSliced && tile_ == 0 && member_ + 1 < a_.members) fetch_ahead(member_ + 1);
-    if (!kSliced && (kMode & 1) && tile_ == 0 && member_ + 1 == a_.members && !in_front()) prefetch_later();
     if (kHolds) run_tokens(s, factors);
     // With a whole head, preparing a tile needs the state's registers.
     if (!kSliced && s.time + kTile < turn_.length) state_.park(parking);
+    if (!kSliced && normalises) norm.fetch(s, warp_);
     if (!kSliced) Cluster::sync_block();
     if (!normalises) return;
     if (kSliced && threadIdx.x == 0) {
@@ -320,16 +323,6 @@ class HopperBlock {
     }
     stage(source(member));
     fetch_pending<kSide>(a_, turn_, member, 0, shared().pending);
-  }
-
-  __device__ __forceinline__ void prefetch_later() const {
-    const uint32_t later = blockIdx.z * gridDim.y + blockIdx.y + 264;
-    const uint32_t n = later / gridDim.y;
-    if (n >= gridDim.z) return;
-    const Number& number = a_.rules.numbers[0];
-    const int slot = number.bytes ? *reinterpret_cast<const int*>(number.data + n * number.stride) : n;
-    if (slot < 0 || slot >= a_.rules.slots) return;
-    cuda::prefetch_bytes(a_.state.at(slot, later % gridDim.y * a_.group_step) + threadIdx.x % kSide * Staged::kPoolRowBytes, Staged::kPoolRowBytes);
   }
 
   // Writes the histories and the journal, but for the updates.
@@ -445,7 +438,7 @@ void launch_hopper_step(const Problem& p, const Context& context) {
   const cuda::Extent grid(kSlices > 1 ? kSlices * p.members : 1, p.rule.key_heads,
                           p.rule.sequences.count);
   cuda::launch_clusters<hopper_step_kernel<State, kMode>>(
-      context, {grid, kThreads, (kMode & 2) ? 120000 : shared_bytes<HopperShared<State>>(p), /*overlap=*/true},
+      context, {grid, kThreads, shared_bytes<HopperShared<State>>(p), /*overlap=*/true},
       Args(p, context));
 }
 
