@@ -14,60 +14,11 @@
 #include <cstdint>
 
 #include "ops/mixer/cuda/sm90_step_inputs.cuh"
-#include "ops/mixer/cuda/step_journal.cuh"
+#include "ops/mixer/cuda/sm90_step_memory.cuh"
 #include "ops/mixer/cuda/step_state.cuh"
 #include "platform/cuda/ptx_sm90.cuh"
 
 namespace dk::mixer::step {
-
-inline constexpr int kSide = kThreads / 2;  // The threads of the front, and of the back
-static_assert(kSide == kKeys && kSide == kTile * cuda::kWarpSize);
-
-#ifndef STAMP
-#define STAMP(i)
-#endif
-
-// A slice of a state in shared memory, as the pool has it. The padding spreads rows over the banks.
-template <class State>
-struct StagedState {
-  static constexpr int kSize = sizeof(typename State::Element);
-  static constexpr int kRows = State::kKeysAreDense ? State::kBlockColumns : kKeys;
-  static constexpr int kRowPieces = kKeys * State::kBlockColumns / kRows * kSize / 16;
-  static constexpr int kPoolRowBytes = kKeys * kSize;
-  static constexpr int kColumnBytes = State::kKeysAreDense ? kPoolRowBytes : kSize;
-
-  // Calls `visit(to, from)` for a back thread's share of the slice that starts at `first`.
-  template <class Visit>
-  __device__ __forceinline__ void for_each(const char* first, const Visit& visit) {
-    const uint32_t row = threadIdx.x % kSide / kRowPieces;
-    const uint32_t piece = threadIdx.x % kRowPieces;
-    const char* from = first + (row * kPoolRowBytes + piece * 16);
-#pragma unroll
-    for (int i = 0; i < kRows; i += kSide / kRowPieces) {
-      visit(&pieces[row + i][piece], from + i * kPoolRowBytes);
-    }
-  }
-
-  uint4 pieces[kRows][kRowPieces + 1];
-};
-
-template <class State>
-struct HopperShared {
-  // Its size puts the same key of neighbouring tokens in different banks.
-  struct alignas(32) Token {
-    float vectors[3][kKeys];  // q, k and v
-    float decay[kKeys];
-    float squares[3];  // The sum of each vector's
-    float beta;
-  };
-
-  StagedState<State> staged;
-  Token tokens[kTile];
-  float outputs[kTile][kValues];  // Those of a head's slices meet in the block of its first.
-  int targets[kTile + 2];         // The slot for the states after that many of the tile's tokens
-  cuda::Barrier outputs_arrived;
-  Entry<State::kBlockColumns> pending[kMostEntries];
-};
 
 // What a course was worked out from.
 struct Guess {
@@ -79,7 +30,7 @@ struct Guess {
 
 enum class Side { kFront, kBack, kEither };
 
-template <class State, Side kSideOfWarp, int kMode>
+template <class State, Side kSideOfWarp>
 class HopperBlock {
   static constexpr int kSlices = kValues / State::kBlockColumns;
   static constexpr bool kSliced = kSlices > 1;
@@ -88,6 +39,9 @@ class HopperBlock {
   using Memory = HopperShared<State>;
   using Staged = StagedState<State>;
   enum FrontWarp { kQ, kK, kV, kGates };
+  // The warps of q, k and v ask for their inputs before the back asks for the state. Behind it,
+  // they would arrive 0.4 us later on an H100.
+  static constexpr int kInOrder = kThreads - cuda::kWarpSize;
 
  public:
   __device__ __forceinline__ explicit HopperBlock(const Args& a)
@@ -106,7 +60,6 @@ class HopperBlock {
       if (turn_.padding) return skip();
       run_tile(parking);
     } while (next_tile());
-    STAMP(7)
   }
 
  private:
@@ -145,9 +98,8 @@ class HopperBlock {
 
   static __device__ __forceinline__ void stage(const char* from) {
     if (from == nullptr) return;
-    shared().staged.for_each(from, [](void* to, const char* piece) {
-      cuda::copy_once_async(to, piece);
-    });
+    shared().staged.for_each(from,
+                             [](void* to, const char* piece) { cuda::copy_once_async(to, piece); });
   }
 
   __device__ __forceinline__ Channels channels(const Stint& s) const {
@@ -158,8 +110,9 @@ class HopperBlock {
     return {s, vector * kKeys + own, a_.entry_inputs + logged * kKeys + own};
   }
 
-  // Calls `work`, which writes only shared memory, and returns whether it had the right course. A
-  // guess first waits for the previous kernel, and is checked by loads that go ahead of the others.
+  // Calls `work(is a guess)`, which writes only shared memory, and returns whether it had the right
+  // course. A guess first waits for the previous kernel, and is checked by loads that go ahead of
+  // the others.
   template <class Prefetch, class Work>
   __device__ __forceinline__ bool attempt(const Prefetch& prefetch, const Work& work) {
     const Guess guess = guess_;
@@ -169,17 +122,14 @@ class HopperBlock {
     guess_ = {};
     if (guess.open) {
       prefetch();
-      STAMP(0)
       cuda::wait_for_previous_grid();
       cuda::allow_next_grid();
-      STAMP(1)
       bits = number.fetch();
       if (guess.count_at != nullptr) count = *guess.count_at;
     }
-    work();
-    STAMP(3)
-    const bool same =
-        number.value(bits) == guess.number && __float_as_uint(count) == __float_as_uint(guess.count);
+    work(kSliced && guess.open);
+    const bool same = number.value(bits) == guess.number &&
+                      __float_as_uint(count) == __float_as_uint(guess.count);
     return !guess.open || __all_sync(cuda::kAllLanes, same);
   }
 
@@ -188,7 +138,8 @@ class HopperBlock {
     while (true) {
       const Stint s = stint(member_);
       channels_ = {};
-      if (!in_front() ? prepare_back(s) : (warp_ == kGates ? prepare_gates(s) : prepare_channels(s))) {
+      if (!in_front() ? prepare_back(s)
+                      : (warp_ == kGates ? prepare_gates(s) : prepare_channels(s))) {
         return;
       }
       find_course();
@@ -201,10 +152,9 @@ class HopperBlock {
       channels_.prefetch(s);
       if (warp_ < s.count) Norm::prefetch(s, warp_);
     };
-    return attempt(prefetch, [&] {
+    return attempt(prefetch, [&](bool first) {
       channels_.fetch(s);
-      if (kMode & 1) asm volatile("bar.arrive 1, 224;");
-      STAMP(2)
+      if (first) Cluster::template go_ahead<kInOrder>();
       float squares[kTile] = {};
       channels_.convolve(s, [&](int t, const Floats& x) {
         x.store(shared().tokens[t].vectors[warp_] + 4 * cuda::lane_index());
@@ -227,12 +177,11 @@ class HopperBlock {
       if (exists) cuda::prefetch_to_l2(beta);
       if (warp_ < s.count) Norm::prefetch(s, warp_);
     };
-    const bool right = attempt(prefetch, [&] {
+    const bool right = attempt(prefetch, [&](bool /*first*/) {
       if (!exists) return;
       const delta_rule::StepOptions& options = a_.options;
       const uint32_t bits = cuda::fetch(options.beta, beta);
       decays.fetch(a_);
-      STAMP(2)
       typename Memory::Token& token = shared().tokens[t];
       token.beta = delta_rule::gate_factor(options.gate_form, options.beta, bits, true);
       decays.activate(a_, [&](int, float x) {
@@ -254,15 +203,15 @@ class HopperBlock {
     const auto prefetch = [&] {
       if (per_key) decays.prefetch(a_);
       if (state == nullptr) return;
-      shared().staged.for_each(state, [](void*, const char* piece) { cuda::prefetch_to_l2(piece); });
+      shared().staged.for_each(state,
+                               [](void*, const char* piece) { cuda::prefetch_to_l2(piece); });
       prefetch_pending();
     };
-    return attempt(prefetch, [&] {
+    return attempt(prefetch, [&](bool first) {
       if (per_key) decays.fetch(a_);
-      if (kMode & 1) asm volatile("bar.sync 1, 224;");
+      if (first) Cluster::template follow<kInOrder>();
       stage(state);
       if (stages) fetch_pending<kSide>(a_, turn_, member_, first_column(), shared().pending);
-      STAMP(2)
       if (per_key) decays.activate(a_, [&](int t, float x) { shared().tokens[t].decay[key] = x; });
       if (tile_ == 0) cuda::wait_for_copies();
     });
@@ -272,7 +221,8 @@ class HopperBlock {
 #pragma unroll 1
     for (int e = Cluster::rank(); e < turn_.pending; e += a_.members * kSlices) {
 #pragma unroll 1
-      for (int at = static_cast<int>(threadIdx.x % kSide) * 8; at < a_.entry_count; at += 8 * kSide) {
+      for (int at = static_cast<int>(threadIdx.x % kSide) * 8; at < a_.entry_count;
+           at += 8 * kSide) {
         cuda::prefetch_to_l2(a_.logged(turn_.read_slot, e, at));
       }
     }
@@ -282,7 +232,6 @@ class HopperBlock {
     const Stint s = stint(member_);
     const bool normalises = in_front() && slice() == 0 && warp_ < s.count;
     Cluster::sync_block();
-    STAMP(4)
     Cluster::arrive();
     if (!kSliced && in_front()) record(s);
     Norm norm;
@@ -298,7 +247,6 @@ class HopperBlock {
     const delta_rule::Factors factors = kHolds ? own_factors() : delta_rule::Factors{};
     // From here on, all have read what the group shares, and the staged state.
     Cluster::wait();
-    STAMP(5)
     if (kSliced && in_front()) record(s);
     if (!kSliced && tile_ == 0 && member_ + 1 < a_.members) fetch_ahead(member_ + 1);
     if (kHolds) run_tokens(s, factors);
@@ -312,7 +260,6 @@ class HopperBlock {
     }
     norm.store(s, warp_, shared().outputs[warp_], [&] {
       if (kSliced) shared().outputs_arrived.wait(tile_ % 2);
-      STAMP(6)
     });
   }
 
@@ -353,7 +300,8 @@ class HopperBlock {
     static_assert(State::kColumnLanes == kTile);
     const typename Memory::Token& token = shared().tokens[State::column_lane()];
     return {a_.options.scale * rsqrtf(token.squares[kQ] + a_.options.norm_eps),
-            rsqrtf(token.squares[kK] + a_.options.norm_eps), State::dot(token.vectors[kQ], token.vectors[kK])};
+            rsqrtf(token.squares[kK] + a_.options.norm_eps),
+            State::dot(token.vectors[kQ], token.vectors[kK])};
   }
 
   __device__ __forceinline__ void run_tokens(const Stint& s, const delta_rule::Factors& own) {
@@ -361,8 +309,8 @@ class HopperBlock {
     const int j = State::output_column();
     const bool logs = turn_.logs && j == 0;
     float* logged = s.entry(0, kKeys + member_ * kValues + column);
-    const uint32_t stores =
-        __ballot_sync(cuda::kAllLanes, shared().targets[lesser(cuda::lane_index(), s.count)] != kNoSlot);
+    const uint32_t stores = __ballot_sync(
+        cuda::kAllLanes, shared().targets[lesser(cuda::lane_index(), s.count)] != kNoSlot);
 #pragma unroll 1
     for (int t = 0;; ++t) {
       if ((stores >> t & 1U) != 0) {
@@ -379,7 +327,8 @@ class HopperBlock {
       const delta_rule::Factors factors = {of_token(own.q), of_token(own.k), of_token(own.qk)};
       state_.decay(token.decay, a_.decay_size > 1);
       const auto [update, output] =
-          state_.read(token.vectors[kQ], token.vectors[kK], factors, Floats::load(token.vectors[kV] + column), token.beta);
+          state_.read(token.vectors[kQ], token.vectors[kK], factors,
+                      Floats::load(token.vectors[kV] + column), token.beta);
       state_.add(token.vectors[kK], update);
       if (j >= 0) {
         float& to = shared().outputs[t][column + j];
@@ -387,7 +336,6 @@ class HopperBlock {
         if (!kSliced) to = output;
       }
       if (logs) update.store_global(cuda::advance(logged, t, a_.journal.stride[2]));
-      STAMP(6)
     }
   }
 
@@ -406,7 +354,8 @@ class HopperBlock {
     if (!in_front() || slice() != 0) return;
     do {
 #pragma unroll 1
-      for (int t = warp_; t < turn_.length; t += kTile) Norm::store_zeros({a_, turn_, member_, 0, 0}, t);
+      for (int t = warp_; t < turn_.length; t += kTile)
+        Norm::store_zeros({a_, turn_, member_, 0, 0}, t);
     } while (!kSliced && ++member_ < a_.members);
   }
 
@@ -420,24 +369,24 @@ class HopperBlock {
   State state_;
 };
 
-template <class State, int kMode>
+template <class State>
 __global__ void __launch_bounds__(kThreads, 2) hopper_step_kernel(const __grid_constant__ Args a) {
   if constexpr (State::kBlockColumns == kValues) {
-    HopperBlock<State, Side::kEither, kMode>(a).run();
+    HopperBlock<State, Side::kEither>(a).run();
   } else if (cuda::warp_index() < kSide / cuda::kWarpSize) {
-    HopperBlock<State, Side::kFront, kMode>(a).run();
+    HopperBlock<State, Side::kFront>(a).run();
   } else {
-    HopperBlock<State, Side::kBack, kMode>(a).run();
+    HopperBlock<State, Side::kBack>(a).run();
   }
   cuda::zero_gaps(a.sequences, a.y_view, a.groups * a.members, kValues);
 }
 
-template <class State, int kMode = 0>
+template <class State>
 void launch_hopper_step(const Problem& p, const Context& context) {
   constexpr int kSlices = kValues / State::kBlockColumns;
   const cuda::Extent grid(kSlices > 1 ? kSlices * p.members : 1, p.rule.key_heads,
                           p.rule.sequences.count);
-  cuda::launch_clusters<hopper_step_kernel<State, kMode>>(
+  cuda::launch_clusters<hopper_step_kernel<State>>(
       context, {grid, kThreads, shared_bytes<HopperShared<State>>(p), /*overlap=*/true},
       Args(p, context));
 }

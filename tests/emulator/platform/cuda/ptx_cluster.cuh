@@ -21,6 +21,11 @@ struct Cluster {
 
   static void sync_block() { emulator::barrier_sync(1 + rank(), static_cast<int>(blockDim.x)); }
 
+  template <int kThreads>
+  static void go_ahead() {}
+  template <int kThreads>
+  static void follow() {}
+
   static void arrive() {}
   static void wait() { __syncthreads(); }
 
