@@ -134,7 +134,8 @@ def test_what_enters_no_score_gets_and_gives_no_gradient(device):
 @pytest.mark.parametrize("gates", ["logits", "weights"])
 @pytest.mark.parametrize("shape", [(2, 5, 3), (2, 3, 5, 3)], ids=str)
 def test_superposition(device, float_dtype, gates, shape):
-    arguments = streams(device, float_dtype) | {gates: random(device, *shape)}
+    wide = torch.promote_types(float_dtype, torch.float32)
+    arguments = streams(device, float_dtype) | {gates: random(device, *shape, dtype=wide)}
     assert_close(superposition(**arguments), oracle.mixed(**arguments))
     assert_gradients(superposition, oracle.mixed, arguments, float_dtype)
 
