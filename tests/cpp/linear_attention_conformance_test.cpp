@@ -127,7 +127,8 @@ TEST_P(LinearAttention, WideKeys) {
 
 // More tiles than a card has multiprocessors, and states that tensor cores can use in place.
 TEST_P(LinearAttention, ManyTilesOfWideKeys) {
-  if (!kernel().name.ends_with("_wide")) GTEST_SKIP() << "these paths are the wide kernels' alone";
+  if (!on_cuda() || !kernel().name.ends_with("_wide"))
+    GTEST_SKIP() << "it is for the wide CUDA kernels";
   const int64_t keys = small() ? 136 : 8520;
   for (const States states : {States::kFinal, States::kSeparate}) {
     for (const dk_dtype state_dtype : {DK_BFLOAT16, DK_FLOAT32}) {

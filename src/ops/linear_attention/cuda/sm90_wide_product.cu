@@ -1,198 +1,181 @@
-// A Product by TMA and wgmma. One thread of each block walks its jobs and fills a ring of stages,
-// each with an Order. Two warpgroups carry the orders out, each on 64 rows of the tile.
-#include "ops/linear_attention/cuda/wide/product.cuh"
+// A Product by TMA and wgmma. Blocks stay for many jobs, and two warpgroups each take 64 rows of
+// every tile. wide/sm90_tasks.cuh feeds them.
+#include "ops/linear_attention/cuda/wide/sm90_tasks.cuh"
 #include "platform/cuda/device.h"
 #include "platform/cuda/launch.cuh"
 #include "platform/cuda/ptx_sm90_shared.cuh"
-#include "platform/cuda/sm90_tiles.cuh"
 
 namespace dk::linear_attention::wide {
 namespace {
 
-constexpr int kWorkingWarps = 8;
 constexpr int kThreads = (kWorkingWarps + 4) * cuda::kWarpSize;
-constexpr int kRingSquares = 24;
-constexpr int kMostStages = 6;
+constexpr int kPlanningWarp = kWorkingWarps + 3;
 
-struct Maps {
-  cuda::TensorMap a[Product::kMostTerms];
-  cuda::TensorMap b[Product::kMostTerms];
-  cuda::TensorMap out;  // If it takes whole pieces.
-};
+using Mma = cuda::WarpgroupMma;
 
-// Where a tile's sums go.
-struct alignas(16) Target {
-  cuda::BoxOrigin at;
-  int rows, columns;
-};
+// Matrix descriptors as in WarpgroupMma, counted in units of 16 bytes. The sums are kept to the low
+// word: given 64-bit ones, ptxas 13.0 lost the high word.
+constexpr uint32_t kSquareUnits = sizeof(Square) / 16;
 
-struct alignas(4) Order {
-  Form form;
-  bool first, last;  // Of the job
-  uint8_t groups;    // The warpgroups that have rows. 0: stop.
-};
-
-struct Shared {
-  Square ring[kRingSquares];  // For each plane, a stage has a's squares and then b's.
-  Strip<float> strips[kWorkingWarps];
-  Target targets[kMostStages];  // With a job's last order
-  Order orders[kMostStages];
-  cuda::Barrier full[kMostStages];
-  cuda::Barrier empty[kMostStages];
-};
-
-// A place in the ring.
-template <int kColumns>
-struct Cursor {
-  static constexpr int kLeftSquares = kTileRows / kSide;
-  static constexpr int kPlaneSquares = kLeftSquares + kColumns / kSide;
-
-  __device__ __forceinline__ explicit Cursor(const Product& p)
-      : planes(kColumns == kBroadTile ? 1 : p.planes) {}
-
-  [[nodiscard]] __device__ __forceinline__ int first_square() const {
-    return stage * planes * kPlaneSquares;
-  }
-
-  __device__ __forceinline__ void advance() {
-    ++stage;
-    if (first_square() < kRingSquares) return;
-    stage = 0;
-    parity ^= 1U;
-  }
-
-  int planes;
-  int stage = 0;
-  uint32_t parity = 0;
-};
-
-template <int kColumns>
-__device__ __forceinline__ void give_orders(const Product& p, const Maps& maps, Shared& shared) {
-  Cursor<kColumns> cursor(p);
-  for (unsigned index = blockIdx.x; index < static_cast<unsigned>(p.jobs); index += gridDim.x) {
-    const Job job(p, index, (index - index % p.row_tiles) / gridDim.x);
-    const int left_squares = ceil_div(lesser(job.rows, kTileRows), kSide);
-    const int right_squares = ceil_div(lesser(job.columns, kColumns), kSide);
-    int steps = 0;
-#pragma unroll 1
-    for (const Term& term : p.terms) {
-      const Range depth = job.depth_of(p, term);
-      steps += ceil_div(depth.end - depth.begin, kSide);
-    }
-    int step = 0;
-#pragma unroll 1
-    for (int n = 0; step < steps; ++n) {
-      const Term& term = p.terms[n];
-      const Range depth = job.depth_of(p, term);
-      const Squares left = Squares::left(term, job);
-      const Squares right = Squares::right(term, job);
-#pragma unroll 1
-      for (int at = depth.begin; at < depth.end; at += kSide, ++step, cursor.advance()) {
-        const bool last = step == steps - 1;
-        shared.empty[cursor.stage].wait(cursor.parity ^ 1U);
-        shared.orders[cursor.stage] = {term.form, step == 0, last,
-                                       static_cast<uint8_t>(left_squares)};
-        if (last) shared.targets[cursor.stage] = {job.corner(p), job.rows, job.columns};
-        cuda::Barrier& full = shared.full[cursor.stage];
-        cuda::arrive_expecting(full,
-                               cursor.planes * (left_squares + right_squares) * sizeof(Square));
-        Square* to = shared.ring + cursor.first_square();
-#pragma unroll 1
-        for (int plane = 0; plane < cursor.planes; ++plane, to += cursor.kPlaneSquares) {
-#pragma unroll
-          for (int i = 0; i < cursor.kLeftSquares; ++i) {
-            if (i < left_squares) cuda::load_box(to + i, maps.a[n], left.at(plane, i, at), full);
-          }
-#pragma unroll
-          for (int i = 0; i < kColumns / kSide; ++i) {
-            if (i >= right_squares) continue;
-            cuda::load_box(to + cursor.kLeftSquares + i, maps.b[n], right.at(plane, i, at), full);
-          }
-        }
-      }
-    }
-  }
-  shared.empty[cursor.stage].wait(cursor.parity ^ 1U);
-  shared.orders[cursor.stage] = {};
-  shared.full[cursor.stage].arrive();
+__device__ __forceinline__ uint64_t describe(uint32_t low_word) {
+  return uint64_t{1024 / 16} << 32U | uint64_t{1} << 62U | low_word;
 }
 
-struct Mma : cuda::WarpgroupMma {
-  // Starts a step's products. `b` is the first of the squares that lie side by side.
-  template <Form kForm, int kColumns>
-  static __device__ __forceinline__ void start_step(cuda::Accumulator<kColumns>& sums, Square& a,
-                                                    Square& b, bool accumulate) {
-    constexpr bool kTransposeA = kForm == Form::kAtB;
-    constexpr bool kTransposeB = kForm != Form::kABt;
-    begin(sums);
+// Starts a step's products.
+template <Form kForm, int kColumns>
+__device__ __forceinline__ void start_step(cuda::Accumulator<kColumns>& sums, uint32_t a,
+                                           uint32_t b, bool accumulate) {
+  constexpr bool kTransposeA = sums_rows(kForm, 0);
+  constexpr bool kTransposeB = sums_rows(kForm, 1);
+  constexpr uint32_t kDown = 16 * 128 / 16;
+  constexpr uint32_t kAlong = 16 * sizeof(BFloat16) / 16;
 #pragma unroll
-    for (int i = 0; i < kSide; i += 16) {
-      cuda::wgmma_shared<kTransposeA, kTransposeB>(
-          sums.x, kTransposeA ? describe(a, i, 0) : describe(a, 0, i),
-          kTransposeB ? describe(b, i, 0) : describe(b, 0, i), accumulate || i > 0);
-    }
-    commit();
+  for (int i = 0; i < kSide / 16; ++i) {
+    cuda::wgmma_shared<kTransposeA, kTransposeB>(
+        sums.x, describe(a + i * (kTransposeA ? kDown : kAlong)),
+        describe(b + i * (kTransposeB ? kDown : kAlong)), accumulate || i > 0);
   }
-};
+}
+
+__device__ __forceinline__ void arrive_as_warp(cuda::Barrier& barrier) {
+  __syncwarp();
+  if (cuda::lane_index() == 0) barrier.arrive();
+}
 
 // A warp's 16 rows of each tile.
-template <int kColumns>
+template <class Build>
 class Worker {
  public:
   __device__ __forceinline__ Worker(const Product& p, const Maps& maps, bool whole_pieces,
                                     Shared& shared, int warp)
-      : p_(p), maps_(maps), whole_pieces_(whole_pieces), shared_(shared), warp_(warp), cursor_(p) {}
+      : p_(p),
+        maps_(maps),
+        whole_pieces_(whole_pieces),
+        shared_(shared),
+        warp_(warp),
+        group_(static_cast<unsigned>(warp) / 4),
+        ring_(kSquareUnits << 16U | cuda::shared_address(shared.ring) % (1U << 18U) / 16),
+        cursor_(p),
+        turn_(group_ ^ 1U) {}
 
   __device__ __forceinline__ void run() {
-    for (;; cursor_.advance()) {
-      shared_.full[cursor_.stage].wait(cursor_.parity);
-      const Order order = shared_.orders[cursor_.stage];
-      if (order.groups == 0) break;
-      const bool works = warp_ / 4 < order.groups;
-      if (works && order.form == Form::kABt) multiply<Form::kABt>(order.first);
-      if (works && order.form == Form::kAB) multiply<Form::kAB>(order.first);
-      if (works && order.form == Form::kAtB) multiply<Form::kAtB>(order.first);
-      Target next = {};
-      if (order.last) next = shared_.targets[cursor_.stage];
-      __syncwarp();
-      if (cuda::lane_index() == 0) shared_.empty[cursor_.stage].arrive();
-      store_held();
-      if (!works || !order.last) continue;
-      target_ = next;
+    const auto arrive = [](cuda::Barrier& barrier) { arrive_as_warp(barrier); };
+    for_tasks(p_, shared_, arrive, [&](const Task& task) {
+      const bool has_rows = task.target.rows > static_cast<int>(group_) * kSide;
+      bool started = false;
+#pragma unroll 1
+      for (int n = 0; n < p_.term_count; ++n) {
+        const int steps = task.steps[n];
+        if (steps == 0) continue;
+        const Form form = p_.terms[n].form;
+        if (!has_rows) {
+          skip_term(steps);
+          continue;
+        }
+        if (form == Form::kABt) {
+          add_term<Form::kABt>(steps, started);
+        } else if (form == Form::kAB) {
+          add_term<Form::kAB>(steps, started);
+        } else {
+          add_term<Form::kAtB>(steps, started);
+        }
+        started = true;
+      }
+      if (!started) return;
+      target_ = task.target;
       store_tile();
-    }
+    });
     store_held();
     cuda::wait_for_stores_to_read();
   }
 
  private:
+  static constexpr int kColumns = Build::kColumns;
   static constexpr bool kBroad = kColumns == kBroadTile;
   static constexpr int kStripColumns = Strip<BFloat16>::kColumns;
+  using Sums = cuda::Accumulator<kColumns>;
 
-  // The warpgroups take turns at the tensor cores, so each can wait for its own step.
   template <Form kForm>
-  __device__ __forceinline__ void multiply(bool first) {
-    constexpr int kPlane = Cursor<kColumns>::kPlaneSquares;
-    Square* a = shared_.ring + cursor_.first_square() + warp_ / 4;
-    Square* b = shared_.ring + cursor_.first_square() + Cursor<kColumns>::kLeftSquares;
-    if constexpr (kBroad) {
-      Mma::start_step<kForm>(totals_, *a, *b, !first);
-      Mma::wait<0>(totals_);
+  __device__ __forceinline__ void multiply(Sums& sums, int a_plane, int b_plane, bool accumulate) {
+    constexpr uint32_t kPlaneUnits = Build::kPlaneSquares * kSquareUnits;
+    const uint32_t stage = ring_ + cursor_.first_square() * kSquareUnits;
+    Mma::begin(sums);
+    start_step<kForm>(sums, stage + group_ * kSquareUnits + a_plane * kPlaneUnits,
+                      stage + 2 * kSquareUnits + b_plane * kPlaneUnits, accumulate);
+  }
+
+  template <Form kForm>
+  __device__ __forceinline__ void add_term(int steps, bool started) {
+    if constexpr (Build::kFine) {
+      if (!started) totals_ = {};
+#pragma unroll 1
+      for (; steps > 0; --steps) add_fine_step<kForm>();
     } else {
-      // Tensor cores round their sums toward zero. So the small planes come first, and each step
-      // starts afresh.
-      bool started = false;
+      const auto start = [&](bool accumulate) {
+        shared_.full[cursor_.stage].wait(cursor_.parity);
+        multiply<kForm>(totals_, 0, 0, accumulate);
+        Mma::commit();
+        const int stage = cursor_.stage;
+        cursor_.advance();
+        return stage;
+      };
+      int running = start(started);
+      store_held();
 #pragma unroll 1
-      for (int rank = cursor_.planes - 1; rank >= 0; --rank) {
-#pragma unroll 1
-        for (int plane = 0; plane <= rank; ++plane, started = true) {
-          Mma::start_step<kForm>(step_, a[plane * kPlane], b[(rank - plane) * kPlane], started);
-        }
+      for (; steps > 1; --steps) {
+        const int next = start(true);
+        Mma::wait<1>();
+        arrive_as_warp(shared_.empty[running]);
+        running = next;
       }
-      Mma::wait<0>(step_);
-      totals_ = cuda::Accumulator<kColumns>::generate(
-          [&](int j, int i) { return (first ? 0.0F : totals_.x[j][i]) + step_.x[j][i]; });
+      Mma::wait<0>(totals_);
+      arrive_as_warp(shared_.empty[running]);
     }
+  }
+
+  // Tensor cores round their sums toward zero. So the small planes come first, and each step starts
+  // afresh and is added here. The warpgroups take turns, so that one adds while the other
+  // multiplies.
+  template <Form kForm>
+  __device__ __forceinline__ void add_fine_step() {
+    const bool three = cursor_.planes == 3;
+    begin_turn();
+    if (three) {
+#pragma unroll
+      for (int i = 0; i < 3; ++i) multiply<kForm>(step_, i, 2 - i, i > 0);
+    }
+    multiply<kForm>(step_, 0, 1, three);
+    multiply<kForm>(step_, 1, 0, true);
+    end_turn();
+    multiply<kForm>(step_, 0, 0, true);
+    Mma::commit();
+    Mma::wait<0>(step_);
+    release_stage();
+    totals_ = Sums::generate([&](int j, int i) { return totals_.x[j][i] + step_.x[j][i]; });
+  }
+
+  __device__ __forceinline__ void skip_term(int steps) {
+#pragma unroll 1
+    for (; steps > 0; --steps) {
+      begin_turn();
+      end_turn();
+      release_stage();
+    }
+  }
+
+  __device__ __forceinline__ void begin_turn() {
+    shared_.full[cursor_.stage].wait(cursor_.parity);
+    if constexpr (Build::kFine) shared_.turns[group_].wait(turn_);
+    turn_ ^= 1U;
+  }
+
+  __device__ __forceinline__ void end_turn() {
+    if constexpr (Build::kFine) arrive_as_warp(shared_.turns[group_ ^ 1U]);
+  }
+
+  __device__ __forceinline__ void release_stage() {
+    arrive_as_warp(shared_.empty[cursor_.stage]);
+    cursor_.advance();
   }
 
   __device__ __forceinline__ void store_tile() {
@@ -251,49 +234,62 @@ class Worker {
   bool whole_pieces_;
   Shared& shared_;
   int warp_;
-  Cursor<kColumns> cursor_;
-  cuda::Accumulator<kColumns> totals_ = {};
-  cuda::Accumulator<kNarrowTile> step_ = {};
+  uint32_t group_;
+  uint32_t ring_;  // Its descriptor's low word
+  Cursor<Build> cursor_;
+  uint32_t turn_;
+  Sums totals_ = {};
+  Sums step_ = {};
   cuda::RegisterTile<BFloat16, kStripColumns> held_ = {};
   bool holds_ = false;
   Target target_ = {};
 };
 
-template <int kColumns>
+template <class Build>
 __global__ void __launch_bounds__(kThreads, 1)
     product_kernel(const __grid_constant__ Maps maps, const __grid_constant__ Product p,
                    bool whole_pieces) {
   Shared& shared = *cuda::dynamic_shared<Shared>();
-  if (threadIdx.x < kMostStages) {
-    shared.full[threadIdx.x].init(1);
-    shared.empty[threadIdx.x].init(kWorkingWarps);
+  const int warp = cuda::warp_index();
+  if (cuda::lane_index() == 0) {
+    if (warp < kMostStages) {
+      shared.full[warp].init(Build::kLoadingWarps);
+      shared.empty[warp].init(kWorkingWarps);
+    } else if (warp < kWorkingWarps) {
+      shared.planned[warp % 2].init(1);
+      shared.done[warp % 2].init(kWorkingWarps + Build::kLoadingWarps);
+      shared.turns[warp % 2].init(kWorkingWarps / 2);
+    } else if (warp < kWorkingWarps + 2) {
+      cuda::prefetch_map(maps.sides[warp % 2][0]);
+    } else if (whole_pieces) {
+      cuda::prefetch_map(maps.out);
+    }
     cuda::fence_async_proxy();
   }
-  if (threadIdx.x == cuda::kWarpSize) {
-    cuda::prefetch_map(maps.a[0]);
-    cuda::prefetch_map(maps.b[0]);
-    if (whole_pieces) cuda::prefetch_map(maps.out);
-  }
   __syncthreads();
-  cuda::wait_for_previous_grid();
-  cuda::allow_next_grid();
-  const int warp = cuda::warp_index();
   if (warp < kWorkingWarps) {
     cuda::grow_registers<224>();
-    Worker<kColumns>(p, maps, whole_pieces, shared, warp).run();
+    cuda::wait_for_previous_grid();
+    cuda::allow_next_grid();
+    Worker<Build>(p, maps, whole_pieces, shared, warp).run();
   } else {
     cuda::shrink_registers<56>();
-    if (warp == kWorkingWarps && cuda::elect_one()) give_orders<kColumns>(p, maps, shared);
+    // Plans read only cu_seqlens, for which the call's first launch has waited.
+    if (warp == kPlanningWarp) {
+      plan_tasks(p, shared);
+    } else if (warp - kWorkingWarps < Build::kLoadingWarps && cuda::elect_one()) {
+      cuda::wait_for_previous_grid();
+      load_squares<Build>(p, maps, shared, warp - kWorkingWarps);
+    }
   }
 }
 
 void run(const Product& p, const Context& context) {
   cuda::ensure_context();
   Maps maps = {};
-  for (int n = 0; n < Product::kMostTerms; ++n) {
-    if (!p.terms[n].a) continue;
-    maps.a[n] = cuda::make_tensor_map(p.terms[n].a.tensor);
-    maps.b[n] = cuda::make_tensor_map(p.terms[n].b.tensor);
+  for (int n = 0; n < p.term_count; ++n) {
+    maps.sides[0][n] = cuda::make_tensor_map(p.terms[n].a.tensor);
+    maps.sides[1][n] = cuda::make_tensor_map(p.terms[n].b.tensor);
   }
   const bool whole_pieces = takes_whole_pieces(p.out);
   if (whole_pieces) {
@@ -304,9 +300,11 @@ void run(const Product& p, const Context& context) {
   const int blocks = lesser(p.jobs, cuda::device_info(context.device.index).multiprocessors);
   const cuda::LaunchShape shape = {blocks, kThreads, sizeof(Shared), true};
   if (p.tile_columns == kBroadTile) {
-    cuda::launch<product_kernel<kBroadTile>>(context, shape, maps, p, whole_pieces);
+    cuda::launch<product_kernel<Build<kBroadTile, false>>>(context, shape, maps, p, whole_pieces);
+  } else if (p.planes == 1) {
+    cuda::launch<product_kernel<Build<kNarrowTile, false>>>(context, shape, maps, p, whole_pieces);
   } else {
-    cuda::launch<product_kernel<kNarrowTile>>(context, shape, maps, p, whole_pieces);
+    cuda::launch<product_kernel<Build<kNarrowTile, true>>>(context, shape, maps, p, whole_pieces);
   }
 }
 

@@ -151,12 +151,13 @@ Product Pipeline::plan(std::initializer_list<Term> terms, Rows rows, int64_t col
   Product product = {.chunks = frame_.chunks, .planes = frame_.planes, .triangular = triangular};
   product.row_tiles = static_cast<int>(
       ceil_div<int64_t>(rows == Rows::kKeys ? p_.key_dim : frame_.chunks.size, kTileRows));
-  std::ranges::copy(terms, product.terms);
   int64_t steps = 0;
   for (const Term& term : terms) {
+    if (!term.a) continue;
+    product.terms[product.term_count++] = term;
     const int64_t depth =
         term.depth == Depth::kChannels ? term.a.tensor.size[3] : frame_.chunks.size;
-    if (term.a) steps += ceil_div<int64_t>(depth, kSide);
+    steps += ceil_div<int64_t>(depth, kSide);
   }
 
   const int multiprocessors = cuda::device_info(context_.device.index).multiprocessors;

@@ -64,10 +64,10 @@ struct Job {
 class Squares {
  public:
   static __device__ __forceinline__ Squares left(const Term& term, const Job& job) {
-    return {term.a, job, job.row, term.form == Form::kAtB};
+    return {term.a, job, job.row, sums_rows(term.form, 0)};
   }
   static __device__ __forceinline__ Squares right(const Term& term, const Job& job) {
-    return {term.b, job, job.column, term.form != Form::kABt};
+    return {term.b, job, job.column, sums_rows(term.form, 1)};
   }
 
   // The square `index` of the tile's rows or columns.

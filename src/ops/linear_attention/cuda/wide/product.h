@@ -38,6 +38,11 @@ struct Matrix {
 // As in the formula, with a chunk's tokens or a state's keys as a matrix's rows.
 enum class Form : uint8_t { kABt, kAB, kAtB };
 
+// Whether the sum runs down the rows of a (side 0) or b (side 1), and not along them.
+DK_INLINE constexpr bool sums_rows(Form form, int side) {
+  return side == 0 ? form == Form::kAtB : form != Form::kABt;
+}
+
 // What a term sums over. The last two leave out the zeros of a triangular a.
 enum class Depth : uint8_t { kChannels, kTokens, kEarlierTokens, kLaterTokens };
 
@@ -55,6 +60,7 @@ struct Product {
 
   Chunks chunks;
   Term terms[kMostTerms];
+  int term_count = 0;
   Matrix out;
   int planes = 1;
   bool triangular = false;  // Its columns are tokens, and tiles above the diagonal are left out.
