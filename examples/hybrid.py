@@ -97,8 +97,8 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, cache: Cache) -> Tensor:
         x = x + self.out(self.mixer(self.norm(x), cache).transpose(1, 2).flatten(2))
-        update: Tensor = self.mlp(x)
-        return x + update
+        y: Tensor = x + self.mlp(x)
+        return y
 
 
 class Hybrid(nn.Module):
