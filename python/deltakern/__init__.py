@@ -1,7 +1,7 @@
 """Kernels for linear-recurrent attention.
 
 This module chooses and reports what runs, and imports no framework. The operations are in
-`deltakern.torch`, `deltakern.compat` and `deltakern.transformers`.
+`deltakern.torch`, `deltakern.jax`, `deltakern.compat` and `deltakern.transformers`.
 """
 
 from deltakern import _native

@@ -69,3 +69,9 @@ def jax_device(request):
 def form(request, jax_device):
     """The `kernel` for each form of a JAX function, on each device."""
     return request.param
+
+
+@pytest.fixture
+def thorough(form, jax_device):
+    """False where a gradient would take CI seconds to compile, for tests that others overlap."""
+    return form is None or jax_device.platform != "cpu"

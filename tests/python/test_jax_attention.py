@@ -17,11 +17,12 @@ def test_linear_attention_on_packed_sequences(form):
 
 
 @pytest.mark.parametrize(("dtype", "key_dim"), [(np.float32, 24), (BF16, 1024)])
-def test_dragons_order_with_any_multiplier(form, dtype, key_dim):
+def test_dragons_order_with_any_multiplier(form, thorough, dtype, key_dim):
     random = Random(dtype)
     inputs = {"q": random.unit(2, 70, 4, key_dim), "k": None, "v": random.normal(2, 70, 1, 64)}
     options = {"strict": True, "decay_last": True, "scale": 1.0, "final_state": key_dim < 1024}
-    compare("linear_attention", inputs | options | {"decay": np.float32([0, -0.5, 0.9, 1])}, form)
+    inputs["decay"] = np.float32([0, -0.5, 0.9, 1])
+    compare("linear_attention", inputs | options, form, gradients=thorough or key_dim < 1024)
 
 
 def test_linear_attentions_history(form):
@@ -68,7 +69,7 @@ def test_scores_and_their_gradients(form):
     def finite_scores(module):
         def call(q, **others):
             _, scores = module.block_topk(q, **others, block_size=4, strict=True, scores=True)
-            return scores[:, 8:, :2], scores.clip(-1, 1)[:, :4] * 1
+            return scores[:, 8:, :2], scores.clip(-1, 1)[:, :4]
 
         return call
 

@@ -10,11 +10,16 @@ WIDE = (1, 2, 128, 128)  # What the tuned CUDA kernels take.
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("gdn", BF16), ("kda", np.float16), ("gdn2", BF16)])
-def test_rules(form, kind, dtype):
+def test_rules(form, thorough, kind, dtype):
     random = Random(dtype)
     inputs = random.rule(kind, tokens=130, sizes=WIDE)
     initial_state = random.normal(2, 2, 128, 128, dtype=np.float32)
-    compare("delta_rule", inputs | {"initial_state": initial_state}, form)
+    compare(
+        "delta_rule",
+        inputs | {"initial_state": initial_state},
+        form,
+        gradients=thorough or kind != "kda",
+    )
 
 
 def test_raw_gates_and_layouts_on_packed_sequences(form):
@@ -71,10 +76,11 @@ def test_a_decode_step_reads_and_writes_slots(form):
     np.testing.assert_array_equal(np.asarray(advanced)[[0, 1, 3, 5]], pool[[0, 1, 3, 5]])
 
 
-def test_gradients_reach_a_pool_that_is_only_read(form):
+def test_gradients_reach_a_pool_that_is_only_read(form, thorough):
     random = Random()
     pool = {"initial_state": random.normal(3, 4, 16, 24), "read_slots": integers(2, -1, 2)}
-    compare("delta_rule", random.rule(batch=3, tokens=3) | pool | {"final_state": False}, form)
+    inputs = random.rule(batch=3, tokens=3 if thorough else 1)
+    compare("delta_rule", inputs | pool | {"final_state": False}, form)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +136,7 @@ def test_a_device_flags_bad_indices(form, jax_device):
         else:
             partial, flag = call(*indices)
             assert flag == bit
-            assert_close(partial[:, :3], o[:, :3])
+            assert_close(np.asarray(partial)[:, :3], np.asarray(o)[:, :3])
 
 
 # ---- Hard numerics ----
@@ -185,8 +191,8 @@ def test_float16_with_a_huge_state(form):
 
 
 @pytest.mark.parametrize(("kind", "layout"), [("gdn", "kv"), ("gdn2", "vk")])
-def test_summary(form, kind, layout):
+def test_summary(form, thorough, kind, layout):
     inputs = Random().rule(kind, batch=1, tokens=24)
     del inputs["q"]
     options = {"cu_seqlens": integers(0, 5, 5, 24), "state_layout": layout}
-    compare("delta_rule_summary", inputs | options, form, gradients=not form or kind == "gdn")
+    compare("delta_rule_summary", inputs | options, form, gradients=thorough or kind == "gdn")

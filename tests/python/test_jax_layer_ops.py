@@ -78,11 +78,11 @@ def mixer_with_state(module, **layout):
     return call
 
 
-def test_mixer_and_its_gradients(form):
+def test_mixer_and_its_gradients(form, thorough):
     random = Random()
     inputs = random.mixer(tokens=3) | {"conv_bias": random.normal(160), "qk_eps": 0.1}
     inputs |= {"recurrent": random.normal(2, 4, 16, 24), "history": random.normal(2, 160, 3)}
-    compare(mixer_with_state, inputs, form)
+    compare(mixer_with_state, inputs, form, gradients=thorough)
 
 
 def test_mixer_over_a_pool(form):

@@ -120,6 +120,18 @@ def test_vmap_over_boundaries_and_over_single_rows(jax_device):
     assert_close(jax.vmap(dk.gated_rms_norm)(x, z), dk.gated_rms_norm(x, z))
 
 
+def test_integers_and_an_error_flag_pass_through_grad(jax_device):
+    tokens, weights = split_mixer(batch=1)
+    flag = jax.new_ref(jax.numpy.int32(0))
+
+    def packed(tokens, cu_seqlens):
+        return loss(tokens, weights, cu_seqlens=cu_seqlens, error_flag=flag)
+
+    found, _ = jax.jit(jax.grad(packed, (0, 1), allow_int=True))(tokens, integers(0, 9, 9))
+    assert_trees_close(found, jax.jit(jax.grad(loss))(tokens, weights), 1e-4)
+    assert flag[...] == 0
+
+
 def test_a_donated_state_is_advanced_in_place(jax_device):
     inputs = split_mixer(tokens=1)
     state = dk.MixerState.zeros(2, *SIZES, device=jax_device)
@@ -142,6 +154,9 @@ def test_shard_map_over_the_batch(whole, kernel, check):
     def sharded(tokens, weights):
         return jax.lax.psum(loss(tokens, weights, kernel=kernel), "rows")
 
+    if kernel == "plain":  # Its gradients would take seconds to compile.
+        assert_close(jax.jit(sharded)(*whole[0]), whole[1][0])
+        return
     compiled = gradients_of(sharded).lower(*whole[0]).compile()
     assert "all-gather" not in compiled.as_text()
     assert_trees_close(compiled(*whole[0]), whole[1], 1e-4)

@@ -72,7 +72,11 @@ def _linearize(
         raise NotImplementedError(f"{operation.name}: a second derivative is not supported")
     if objection := operation.objection(call):
         raise NotImplementedError(f"{operation.name}: {objection}")
-    varied = {name: x for name, x in call.named(tangents).items() if type(x) is not ad.Zero}
+    varied = {
+        name: tangent
+        for name, tangent in call.named(tangents).items()
+        if type(tangent) is not ad.Zero and _is_floating(outline(tangent))
+    }
     if (parts := operation.parts(call)) is not None:
         known = call.named(arrays)
         return jax.jvp(lambda x: parts(known | x), ({x: known[x] for x in varied},), (varied,))
