@@ -271,6 +271,16 @@ TEST_P(LinearAttention, LargeNumberOfSequences) {
   check_case(as_dragon({DK_BFLOAT16, 8, 8, rows, 32}));
 }
 
+// Blocks then take several tasks each, of several chunks, or share a sequence in pieces.
+TEST_P(LinearAttention, ManyChunksOfManyOrFewHeads) {
+  if (!on_cuda()) GTEST_SKIP() << "the host has no blocks";
+  check_case({DK_BFLOAT16, 8, 8, {.tokens = small() ? 260 : 1300}, small() ? 1 : 24});
+  if (small()) return;
+  check_case({DK_BFLOAT16, 16, 72, Batch::packed({700, 1, 0, 130, 300}), 6});
+  check_case({DK_BFLOAT16, 16, 72, {.rows = 3, .tokens = 300, .states = States::kInPlace}, 50});
+  check_case(as_dragon({DK_BFLOAT16, 136, 136, {.rows = 12, .tokens = 260}, 3}));
+}
+
 TEST_P(LinearAttention, RandomMixes) {
   for (uint64_t seed = 1; seed <= (small() ? 6U : 40U); ++seed) {
     Random random(seed);

@@ -1,4 +1,6 @@
 // The table rows of the chunked tensor-core kernels, and the calls that they take.
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "ops/linear_attention/cuda/chunked/job.h"
@@ -13,30 +15,38 @@ namespace {
 // Up to here, one pass over the state in fp32 is quicker than a chunk that is mostly padding.
 constexpr int64_t kDecodeTokens = 4;
 
+constexpr float kScanCost = 0.33F;  // See Pieces; measured on Hopper.
+
 cuda::BoxedTensor boxed(const Problem& p, const View<4>& view, int64_t heads, int64_t channels) {
   return {view, {p.sequences.batch, p.sequences.tokens, heads, channels}, kPanelColumns};
 }
 
 int64_t value_heads(const Problem& p) { return p.shared_value ? 1 : p.heads; }
 
-// One kernel reads and writes half as much as two, but its scan is serial and three times slower.
-bool fuses(const Build& build, const Problem& p, const Context& context) {
-  if (build.scan_and_attend == nullptr || p.key_dim > build.chunk) return false;
+// Into how many pieces one kernel that scans and attends cuts each sequence, or 0 for two kernels.
+// One moves half the bytes, but its outputs are serial too.
+int count_pieces(const Build& build, const Problem& p, const Context& context) {
+  if (build.scan_and_attend == nullptr || p.key_dim > build.chunk) return 0;
+  if (p.sequences.tokens <= int64_t{2} * build.chunk) return 1;
   const int64_t blocks =
       p.sequences.count * p.heads * ceil_div<int64_t>(p.value_dim, kPanelColumns);
-  return p.sequences.tokens <= int64_t{2} * build.chunk ||
-         3 * blocks >= cuda::device_info(context.device.index).multiprocessors;
+  const int64_t room = cuda::device_info(context.device.index).multiprocessors / blocks;
+  // The last piece could replace the state before the first has read it.
+  if (p.final_state && p.final_state.data == p.initial_state.data) return room < 3 ? 1 : 0;
+  return room > 6 ? 0 : static_cast<int>(std::clamp<int64_t>(room, 1, Pieces::kMost));
 }
 
 template <const Build& kBuild>
 size_t workspace_bytes(const Problem& p, const Context& context) {
-  return fuses(kBuild, p, context) ? 0 : Job(p, context, kBuild.chunk).checkpoint_bytes();
+  return count_pieces(kBuild, p, context) > 0 ? 0
+                                              : Job(p, context, kBuild.chunk).checkpoint_bytes();
 }
 
 template <const Build& kBuild>
 void run(const Problem& p, const Context& context) {
-  const Job job(p, context, kBuild.chunk);
-  if (fuses(kBuild, p, context)) {
+  Job job(p, context, kBuild.chunk);
+  if (const int pieces = count_pieces(kBuild, p, context); pieces > 0) {
+    job.pieces = {pieces, kScanCost};
     kBuild.scan_and_attend(job, context);
   } else if (job.needs_scan(false)) {
     kBuild.scan(job, context);
@@ -60,6 +70,13 @@ Verdict forward_supports(const Problem& p, const Context& context) {
 }
 
 }  // namespace
+
+Pieces::Pieces(int count, float scan_cost) : count(count) {
+  const auto reached = [&](int piece) {
+    return 1 - std::pow(1 - scan_cost, static_cast<float>(piece));
+  };
+  for (int piece = 1; piece < count; ++piece) begins[piece] = reached(piece) / reached(count);
+}
 
 Job::Job(const Problem& p, const Context& context, int chunk_tokens)
     : p(p),

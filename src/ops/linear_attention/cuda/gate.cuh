@@ -1,4 +1,4 @@
-// A token's multiplier. It is read in two steps, so that several loads can be in flight.
+// A token's multiplier. Kernels fetch a gate's bits well before they need its value.
 #pragma once
 
 #include <cstdint>
@@ -8,16 +8,16 @@
 
 namespace dk::linear_attention {
 
-__device__ __forceinline__ uint32_t fetch_gate(const Problem& p, int64_t batch, int64_t token,
-                                               int64_t head) {
-  uint32_t bits = 0;
-  if (p.g) bits = cuda::fetch(p.g, p.g.offset(batch, token, head));
-  if (p.decay) bits = cuda::fetch(p.decay, p.decay.offset(head));
-  return bits;
+// Whichever of g and decay there is, indexed like g.
+__device__ __forceinline__ View<3> gates_of(const Problem& p) {
+  return {p.decay ? p.decay.data : p.g.data,
+          p.g.dtype | p.decay.dtype,
+          {p.g.stride[0], p.g.stride[1], p.g.stride[2] + p.decay.stride[0]}};
 }
 
 __device__ __forceinline__ float gamma_of(const Problem& p, uint32_t gate) {
-  return p.decay ? cuda::widen(p.decay.dtype, gate) : expf(cuda::widen(p.g.dtype, gate));
+  const float given = cuda::widen(gates_of(p).dtype, gate);
+  return p.decay ? given : expf(given);
 }
 
 // A weak log decay is kept as gamma - 1. The rounding of gamma itself would repeat at every token,

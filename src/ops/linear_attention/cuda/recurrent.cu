@@ -17,7 +17,8 @@ namespace dk::linear_attention {
 namespace recurrent {
 namespace {
 
-constexpr int kBlocksPerMultiprocessor = 3;
+// The build for decoding has no history and does not fetch ahead, which makes room for more blocks.
+constexpr int blocks_per_multiprocessor(bool decodes) { return decodes ? 3 : 2; }
 
 struct Plan {
   Plan(const Problem& p, const Context& context, const Job& job)
@@ -25,18 +26,23 @@ struct Plan {
         depth_tiles(ceil_div<int64_t>(job.depth, kDepth)),
         summed_heads(p.heads / job.out_heads),
         terms(job.scan_count * summed_heads * depth_tiles),
-        outputs(p.sequences.batch * p.sequences.tokens * job.out_heads * job.width),
-        sums(static_cast<float*>(context.workspace)) {
+        outputs(p.sequences.batch * p.sequences.tokens * job.out_heads * job.width) {
+    decodes = !job.scans[job.scan_count - 1].history && !context.invariant &&
+              p.sequences.batch * p.sequences.tokens <= kWarps * p.sequences.count;
     const int64_t columns = p.sequences.count * job.out_heads * width_tiles;
-    const int64_t room =
-        int64_t{kBlocksPerMultiprocessor} * cuda::device_info(context.device.index).multiprocessors;
+    const int64_t room = int64_t{blocks_per_multiprocessor(decodes)} *
+                         cuda::device_info(context.device.index).multiprocessors;
     if (!context.invariant && columns > 0 && columns < room) parts = lesser(terms, room / columns);
     tasks = columns * parts;
+    const int64_t token = parts * job.out_heads * job.width;
+    if (terms == 1) return;
+    sums = {context.workspace, DK_FLOAT32, {p.sequences.tokens * token, token, job.width, 1}};
   }
 
   int64_t width_tiles, depth_tiles, summed_heads, terms;
   int64_t outputs;
-  float* sums;  // [part, position, head, channel], if there are several terms
+  View<4> sums;  // [batch, token, part and head, channel], if there are several terms
+  bool decodes;
   int64_t parts = 1;
   int64_t tasks = 0;
 };
@@ -54,19 +60,32 @@ __device__ __forceinline__ Term find_term(const Problem& p, const Job& job, cons
   const int64_t tile = index / plan.depth_tiles;
   Term term;
   term.n = row / plan.parts / job.out_heads;
-  term.sequence = cuda::fetch_sequence(p.sequences, term.n);
+  term.sequence = p.sequences[term.n];
   cuda::report_faults(term.sequence, error_flag);
   term.scan = tile < plan.summed_heads ? 0 : 1;
-  term.reverse = job.scans[term.scan].reverse;
-  term.out_head = row / plan.parts % job.out_heads;
-  term.head = term.out_head + tile - term.scan * plan.summed_heads;
+  const Scan& scan = job.scans[term.scan];
+  term.reverse = scan.reverse;
+  term.write_scale = scan.write_scale;
+  term.read_scale = scan.read_scale;
+  const int64_t out_head = row / plan.parts % job.out_heads;
+  term.head = out_head + tile - term.scan * plan.summed_heads;
   term.first_row = index % plan.depth_tiles * kDepth;
   term.first_column = task % plan.width_tiles * kWidth;
   term.rows = static_cast<int>(lesser<int64_t>(kDepth, job.depth - term.first_row));
   term.columns = static_cast<int>(lesser<int64_t>(kWidth, job.width - term.first_column));
-  const int64_t position = term.sequence.batch * p.sequences.tokens + term.sequence.begin;
-  const int64_t first = (position * job.out_heads + term.out_head) * job.width + term.first_column;
-  term.sums = plan.terms == 1 ? nullptr : plan.sums + part * plan.outputs + first;
+  const auto track = [&](const View<4>& view, int64_t head, int64_t channel) -> Track {
+    const int64_t size = view.dtype == DK_FLOAT32 ? 4 : 2;
+    const int64_t first = view.offset(term.sequence.batch, term.token(0), head, channel);
+    return {view.data == nullptr ? nullptr : static_cast<char*>(view.data) + first * size,
+            view.stride[1] * (term.reverse ? -size : size), view.stride[3] * size};
+  };
+  const View<3> g = gates_of(p);
+  term.gate = track({g.data, g.dtype, {g.stride[0], g.stride[1], g.stride[2]}}, term.head, 0);
+  term.reader = track(scan.reader, term.head, term.first_row);
+  term.writer = track(scan.writer, term.head, term.first_row);
+  term.value = track(scan.value, term.head, term.first_column);
+  term.out = track(job.out, out_head, term.first_column);
+  term.sums = track(plan.sums, part * job.out_heads + out_head, term.first_column);
   term.continues = turn > 0;
   term.is_last = index + plan.parts >= plan.terms;
   term.completes = term.is_last && plan.parts == 1;
@@ -75,47 +94,46 @@ __device__ __forceinline__ Term find_term(const Problem& p, const Job& job, cons
 
 // By one warp.
 __device__ __forceinline__ void emit(const Job& job, const Term& term, const Token& token,
-                                     int64_t at) {
-#pragma unroll 1
-  for (auto j = static_cast<int>(threadIdx.x % kWarpSize); j < term.columns; j += kWarpSize) {
+                                     int64_t step) {
+  const int warps = ceil_div(term.rows, 2 * kRows);
+#pragma unroll
+  for (int first = 0; first < kWidth; first += kWarpSize) {
+    const int j = first + cuda::fresh_lane();
     float sum = 0;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      if (warp * 2 * kRows < term.rows) sum += token.reads[warp][j];
-    }
-    sum *= job.scans[term.scan].read_scale;
-    const int64_t kept = (at - term.sequence.begin) * job.out_heads * job.width + j;
-    if (term.continues) sum += term.sums[kept];
-    if (term.completes) {
-      job.out.store(job.out.offset(term.sequence.batch, at, term.out_head, term.first_column + j),
-                    sum);
-    } else {
-      term.sums[kept] = sum;
-    }
+    for (int warp = 0; warp < kWarps; ++warp) sum += warp < warps ? token.reads[warp][j] : 0;
+    if (j >= term.columns) continue;
+    sum *= term.read_scale;
+    if (term.continues) sum += *reinterpret_cast<float*>(term.sums.at(step, j));
+    cuda::store_as(term.completes ? job.out.dtype : dk_dtype{DK_FLOAT32},
+                   (term.completes ? term.out : term.sums).at(step, j), sum);
   }
 }
 
-template <bool kHistory>
+template <bool kDecodes>
 __device__ __forceinline__ void add_term(const Problem& p, const Job& job, const Term& term) {
   const Scan& scan = job.scans[term.scan];
   const int64_t batch = term.sequence.batch;
   const auto warp = static_cast<int>(threadIdx.x / kWarpSize);
   const bool decays_last = p.decay_last != scan.reverse;
   Token* round = cuda::dynamic_shared<Shared>()->round;
-  TokenBits bits;
+  TokenBits ahead;
   StateShare state(term);
-  bits.fetch(p, scan, term, warp);
   if (scan.from) state.load<false>(scan.from, term.n, term.head);
+  if (!kDecodes) ahead.fetch(p, term, warp);
+  const bool has_rows = warp * 2 * kRows < term.rows;
 
   for (int64_t first = 0; first < term.sequence.length; first += kWarps) {
     const auto steps = static_cast<int>(lesser<int64_t>(kWarps, term.sequence.length - first));
-    if (warp < steps) bits.stage(p, scan, round[warp]);
-    bits.fetch(p, scan, term, first + kWarps + warp);
+    TokenBits bits = ahead;
+    if (kDecodes) bits.fetch(p, term, first + warp);
+    if (warp < steps) bits.stage(p, term, round[warp]);
+    if (!kDecodes) ahead.fetch(p, term, first + kWarps + warp);
     __syncthreads();
 #pragma unroll 1
-    for (int i = 0; i < steps && warp * 2 * kRows < term.rows; ++i) {
+    for (int i = 0; i < steps && has_rows; ++i) {
       Token& token = round[i];
-      const bool has_history = kHistory && scan.history;
+      const bool has_history = !kDecodes && scan.history;
       if (has_history && !scan.reverse) {
         state.store(scan.history, batch, term.token(first + i), term.head);
       }
@@ -129,7 +147,7 @@ __device__ __forceinline__ void add_term(const Problem& p, const Job& job, const
       }
     }
     __syncthreads();
-    if (warp < steps) emit(job, term, round[warp], term.token(first + warp));
+    if (warp < steps) emit(job, term, round[warp], first + warp);
   }
   if (scan.to) state.store(scan.to, term.n, term.head);
 }
@@ -145,8 +163,8 @@ __device__ __forceinline__ void zero_history_gaps(const Problem& p) {
   }
 }
 
-template <bool kHistory>
-__global__ void __launch_bounds__(kThreads, kHistory ? 2 : kBlocksPerMultiprocessor)
+template <bool kDecodes>
+__global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kDecodes))
     recurrent_kernel(const __grid_constant__ Problem p, const __grid_constant__ Job job,
                      const __grid_constant__ Plan plan, int32_t* error_flag) {
   cuda::wait_for_previous_grid();
@@ -155,13 +173,13 @@ __global__ void __launch_bounds__(kThreads, kHistory ? 2 : kBlocksPerMultiproces
     for (int64_t turn = 0, more = 1; more != 0; ++turn) {
       if (threadIdx.x == 0) term = find_term(p, job, plan, task, turn, error_flag);
       __syncthreads();
-      if (!term.sequence.padding) add_term<kHistory>(p, job, term);
+      if (!term.sequence.padding) add_term<kDecodes>(p, job, term);
       more = term.is_last ? 0 : 1;
       __syncthreads();
     }
   }
   cuda::zero_gaps(p.sequences, job.out, job.out_heads, job.width);
-  if (kHistory && p.history && p.sequences.cu_seqlens) zero_history_gaps(p);
+  if (!kDecodes && p.history && p.sequences.cu_seqlens) zero_history_gaps(p);
 }
 
 // A block takes 32 outputs, and each of its warps some of the parts.
@@ -176,10 +194,12 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t row = output / job.width;
     const int64_t position = row / job.out_heads;
     const bool exists = output < plan.outputs && is_in_sequence(sequences, position);
+    const int64_t each = job.out_heads * job.width;
+    const int64_t at = position * plan.sums.stride[1] + output % each;
     float sum = 0;
 #pragma unroll 8
     for (int64_t part = threadIdx.x / kWarpSize; part < (exists ? plan.parts : 0); part += kWarps) {
-      sum += plan.sums[part * plan.outputs + output];
+      sum += plan.sums.pointer<float>()[at + part * each];
     }
     shares[threadIdx.x] = sum;
     __syncthreads();
@@ -218,7 +238,7 @@ void run(const Problem& p, const Context& context, const Job& job) {
   const Plan plan(p, context, job);
   const cuda::LaunchShape shape = {lesser(greater<int64_t>(plan.tasks, 1), cuda::kMaxGridX),
                                    kThreads, sizeof(Shared), /*overlap=*/true};
-  if (job.scans[job.scan_count - 1].history) {
+  if (plan.decodes) {
     cuda::launch<recurrent_kernel<true>>(context, shape, p, job, plan, context.error_flag);
   } else {
     cuda::launch<recurrent_kernel<false>>(context, shape, p, job, plan, context.error_flag);

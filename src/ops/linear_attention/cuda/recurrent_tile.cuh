@@ -7,6 +7,7 @@
 #include "ops/linear_attention/cuda/recurrent.h"
 #include "platform/cuda/fetch.cuh"
 #include "platform/cuda/math.cuh"
+#include "platform/cuda/ptx_mma.cuh"
 
 namespace dk::linear_attention::recurrent {
 
@@ -21,14 +22,25 @@ inline constexpr int kDepth = 2 * kWarps * kRows;
 
 using Quad = cuda::Vector<float, kColumns>;
 
+// A tile's channels of a token tensor, in the order of a scan's steps. Strides are in bytes.
+struct Track {
+  [[nodiscard]] __device__ __forceinline__ char* at(int64_t step, int channel) const {
+    return first + step * step_stride + channel * channel_stride;
+  }
+
+  char* first;
+  int64_t step_stride, channel_stride;
+};
+
 // One scan of one tile through one sequence.
 struct Term {
   int scan;
   Sequence sequence;
   int64_t n, head, first_row, first_column;
   int rows, columns;
-  float* sums;  // Of the sequence's first token and the tile's first column
-  int64_t out_head;
+  Track reader, writer, value, gate;
+  Track out, sums;
+  float write_scale, read_scale;
   bool reverse;
   bool continues;  // Earlier terms have left sums.
   bool is_last;    // Of its block
@@ -171,42 +183,40 @@ class StateShare {
 // A token's inputs on their way from memory, across a warp.
 class TokenBits {
  public:
-  __device__ __forceinline__ void fetch(const Problem& p, const Scan& scan, const Term& term,
-                                        int64_t step) {
+  // Channels past the end repeat the last one, so that the loads need no branch.
+  __device__ __forceinline__ void fetch(const Problem& p, const Term& term, int64_t step) {
     if (step >= term.sequence.length) return;
-    const int64_t batch = term.sequence.batch;
-    const int64_t token = term.token(step);
-    const auto fetch_row = [&]<int kCount>(uint32_t(&bits)[kCount], const View<4>& view,
-                                           int64_t first, int count) {
-      const int64_t at = view.offset(batch, token, term.head, first + lane());
+    const int lane = cuda::fresh_lane();
+    const auto fetch_row = [&]<int kCount>(uint32_t(&bits)[kCount], Track track, int count) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        if (i * kWarpSize + lane() >= count) continue;
-        bits[i] = cuda::fetch(view, at + view.stride[3] * i * kWarpSize);
+        bits[i] = cuda::fetch(p.q.dtype, track.at(step, lesser(i * kWarpSize + lane, count - 1)));
       }
     };
-    fetch_row(reader_, scan.reader, term.first_row, term.rows);
-    fetch_row(writer_, scan.writer, term.first_row, term.rows);
-    fetch_row(value_, scan.value, term.first_column, term.columns);
-    gate_ = fetch_gate(p, batch, token, term.head);
+    fetch_row(reader_, term.reader, term.rows);
+    fetch_row(writer_, term.writer, term.rows);
+    fetch_row(value_, term.value, term.columns);
+    if (gates_of(p)) gate_ = cuda::fetch(gates_of(p).dtype, term.gate.at(step, 0));
   }
 
-  __device__ __forceinline__ void stage(const Problem& p, const Scan& scan, Token& token) const {
+  __device__ __forceinline__ void stage(const Problem& p, const Term& term, Token& token) const {
+    const int lane = cuda::fresh_lane();
+    const int rows = term.rows;
+    const float write_scale = term.write_scale;
 #pragma unroll
     for (int i = 0; i < kDepth / kWarpSize; ++i) {
-      token.reader[i * kWarpSize + lane()] = cuda::widen(p.q.dtype, reader_[i]);
-      token.writer[i * kWarpSize + lane()] = cuda::widen(p.q.dtype, writer_[i]);
+      const int row = i * kWarpSize + lane;
+      token.reader[row] = cuda::widen(p.q.dtype, row < rows ? reader_[i] : 0);
+      token.writer[row] = cuda::widen(p.q.dtype, row < rows ? writer_[i] : 0);
     }
 #pragma unroll
     for (int i = 0; i < kWidth / kWarpSize; ++i) {
-      token.value[i * kWarpSize + lane()] = scan.write_scale * cuda::widen(p.q.dtype, value_[i]);
+      token.value[i * kWarpSize + lane] = write_scale * cuda::widen(p.q.dtype, value_[i]);
     }
     token.gamma = Multiplier::of(p, gate_);
   }
 
  private:
-  static __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
-
   uint32_t reader_[kDepth / kWarpSize] = {};
   uint32_t writer_[kDepth / kWarpSize] = {};
   uint32_t value_[kWidth / kWarpSize] = {};

@@ -144,7 +144,9 @@ class TileSweep {
                              fetch(f_.q, key, keys),
                              fetch(p_.grad_o, value, values),
                              fetch(p_.grad_o, value + kWarpSize, values)};
-    const uint32_t gate = exists ? fetch_gate(f_, sequence_.batch, token, head_) : 0;
+    const View<3> gates = gates_of(f_);
+    const uint32_t gate =
+        exists ? cuda::fetch(gates, gates.offset(sequence_.batch, token, head_)) : 0;
     __syncthreads();
     Token& to = round()[warp()];
     to.k[lane()] = cuda::widen(f_.q.dtype, bits[0]);

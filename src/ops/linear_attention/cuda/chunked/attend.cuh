@@ -48,12 +48,8 @@ struct Attention {
       add_head(bench, step, decays, out);
       if (!step.is_last) return;
       const int head = job.out_heads == 1 ? 0 : step.head;
-#pragma unroll
-      for (int i = 0; i < kPanels; ++i) {
-        bench.store(panel_of(out, i), bench.scratch(i), job.out,
-                    {step.batch, step.token, head, step.value + i * kPanelColumns}, step.rows,
-                    job.values);
-      }
+      bench.store(out, 0, job.out, {step.batch, step.token, head, step.value}, step.rows,
+                  job.values);
     };
     while (!steps.take(take_step)) {
     }
@@ -70,20 +66,15 @@ struct Attention {
     int key = 0;
 #pragma unroll 1
     do {
-      const int readers = bench.acquire();
-      const int writers = bench.acquire_other(readers);
-      const int state = bench.acquire();
-      bench.receive(step);
+      const Panels<Platform> in = bench.acquire(step, 1, 1);
+      auto& state = reinterpret_cast<Band<kTokens>&>(in[in.pair]);
       Mma::begin(scores, read);
-      Mma::template product<false, false, kPanelColumns>(scores, bench.panel(readers), row,
-                                                         bench.panel(writers), true);
-      Mma::template product<false, true, kPanelColumns>(
-          read, bench.panel(readers), row, reinterpret_cast<Band<kTokens>&>(bench.panel(state)),
-          true);
+      Mma::template product<false, false, kPanelColumns>(scores, in.readers(0), row, in.writers(0),
+                                                         true);
+      Mma::template product<false, true, kPanelColumns>(read, in.readers(0), row, state, true);
       Mma::commit();
       Mma::template wait<0>(scores, read);
-      bench.release_both(readers, writers);
-      bench.release(state);
+      in.release();
       key += kPanelColumns;
     } while (key < job.keys);
 
@@ -93,25 +84,23 @@ struct Attention {
         [&](int j, int i) { return out.x[j][i] + factors.x[i / 2] * read.x[j][i]; });
     auto weights =
         Mask<kTokens, kReverse>(decays, bench.warp, job.scale, job.p.strict).apply(scores);
-    int values[kPanels];
-#pragma unroll
-    for (int& slot : values) slot = bench.acquire();
-    bench.receive(step);
+    const Panels<Platform> values = bench.acquire(step, 0, kPanels);
     Mma::begin(out, weights);
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) {
-      Mma::template times<true>(panel_of(out, i), weights, bench.panel(values[i]));
+      Mma::template times<true>(panel_of(out, i), weights, values[i]);
     }
     Mma::commit();
     Mma::template wait<0>(out);
-#pragma unroll
-    for (const int slot : values) bench.release(slot);
+    values.release();
   }
 };
 
 template <class Platform>
 struct AttendProgram {
   static constexpr int kTokens = Platform::kTokens;
+  static constexpr bool kMasks = true;
+  static constexpr int kHelperRegisters = 40;  // Workers hold three square accumulators.
 
   static void launch(const Job& job, const Context& context) {
     const int value_tiles = ceil_div(job.values, kTokens);

@@ -17,6 +17,8 @@ namespace dk::linear_attention::chunked {
 template <int kTokens>
 struct alignas(16) Decays {
   static constexpr int kGroups = kTokens / 8;
+  static constexpr int kEach = kTokens / cuda::kWarpSize;
+  static constexpr int kGroupLanes = 8 / kEach;
 
   // From the incoming state to a token, and from a token to the outgoing state. Both begin at -1,
   // the incoming state; remain() ends at kTokens.
@@ -24,39 +26,70 @@ struct alignas(16) Decays {
   __device__ __forceinline__ float* remain() { return remains + 4; }
   __device__ __forceinline__ float total() { return remain()[-1]; }
 
-  // By one warp, once `edge` is complete.
-  __device__ __forceinline__ void multiply_edges(bool reverse) {
-    const int group = cuda::lane_index() % kGroups;  // Other lanes repeat the first ones' work.
-    const auto edges = cuda::Vector<float, 8>::load(edge + 8 * group);
-    float whole = 1;
+  // By one warp, whose lanes have kEach edges in a row, and each the last one.
+  template <bool kForMasks>
+  __device__ __forceinline__ void set(const float (&edges)[kEach], float last, bool reverse) {
+    using Run = cuda::Vector<float, kEach>;
+    const int lane = cuda::fresh_lane();
+    float heads[kEach] = {edges[0]};  // Up to each token, and from it
+    float tails[kEach];
+    tails[kEach - 1] = 1;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) whole *= edges[i];
-    float before = 1;
-    float after = 1;
-#pragma unroll 4
-    for (int up = 0, down = kGroups - 1; up < kGroups; ++up, --down) {
-      const float below = __shfl_sync(cuda::kAllLanes, whole, down);
-      const float above = __shfl_sync(cuda::kAllLanes, whole, up);
-      const float forward = down < group ? before : 0;
-      const float backward = up > group ? after : 0;
-      between[group][reverse ? up : down] = reverse ? backward : forward;
-      before *= down < group ? below : 1;
-      after *= up > group ? above : 1;
+    for (int i = 1; i < kEach; ++i) {
+      heads[i] = heads[i - 1] * edges[i];
+      tails[kEach - 1 - i] = tails[kEach - i] * edges[kEach - i];
     }
-    after *= edge[kTokens];
-    float head = 1;
-    float tail = 1;
+    float whole = heads[kEach - 1];
+    const auto widen = [&](int from, int to) {  // From runs of that many lanes to longer ones
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      head *= edges[i];
-      reach()[8 * group + i] = before * head;
-      remain()[8 * group + 7 - i] = tail * after;
-      column[8 * group + (reverse ? i : 7 - i)] = reverse ? head : tail;
-      tail *= edges[7 - i];
+      for (int distance = from; distance < to; distance *= 2) {
+        const float other = __shfl_xor_sync(cuda::kAllLanes, whole, distance);
+        const bool is_second = (lane & distance) != 0;
+#pragma unroll
+        for (int i = 0; i < kEach; ++i) {
+          if (is_second) heads[i] *= other;
+          if (!is_second) tails[i] *= other;
+        }
+        whole *= other;
+      }
+    };
+    widen(1, kGroupLanes);
+    if constexpr (kForMasks) {
+      Run::pack(edges).store(edge + kEach * lane);
+      edge[kTokens] = last;
+      if (reverse) {
+        Run::pack(heads).store(column + kEach * lane);
+        set_between<true>(whole, lane / kGroupLanes);
+      } else {
+        Run::pack(tails).store(column + kEach * lane);
+        set_between<false>(whole, lane / kGroupLanes);
+      }
     }
-    if (group != 0) return;
+    widen(kGroupLanes, cuda::kWarpSize);
+#pragma unroll
+    for (float& tail : tails) tail *= last;
+    Run::pack(heads).store(reach() + kEach * lane);
+    Run::pack(tails).store(remain() + kEach * lane);
     reach()[-1] = remain()[kTokens] = 1;
-    remain()[-1] = whole * after;
+    remain()[-1] = whole * last;
+  }
+
+  // `whole` is the product of the lane's group. That group's lanes all do the same.
+  template <bool kReverse>
+  __device__ __forceinline__ void set_between(float whole, int group) {
+    float row[kGroups];
+#pragma unroll
+    for (int j = 0; j < kGroups; ++j) row[j] = __shfl_sync(cuda::kAllLanes, whole, j * kGroupLanes);
+    float product = 1;
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) {
+      const int j = kReverse ? i : kGroups - 1 - i;
+      const bool is_seen = kReverse ? j > group : j < group;
+      const float crossed = row[j];
+      row[j] = is_seen ? product : 0;
+      if (is_seen) product *= crossed;
+    }
+    cuda::Vector<float, kGroups>::pack(row).store(between[group]);
   }
 
   float edge[kTokens + 4];

@@ -92,6 +92,36 @@ __device__ __forceinline__ void load_steps(const Job& job, const Program& progra
   cuda::wait_for_copies();
 }
 
+// Reads a lane's edges, and returns the chunk's last one.
+template <int kTokens, int kEach>
+__device__ __forceinline__ float read_edges(const Problem& p, const Step& step,
+                                            float (&edges)[kEach]) {
+  const View<3> gates = gates_of(p);
+  const int lane = cuda::fresh_lane();
+  const auto row = [&](int i) {
+    return (i == kEach ? kTokens : kEach * lane + i) - (p.decay_last ? 1 : 0);
+  };
+  uint32_t bits[kEach + 1] = {};
+  const auto fetch_all = [&]<class Bits>(const Bits* first) {
+#pragma unroll
+    for (int i = 0; i <= kEach; ++i) {
+      bits[i] = first[greater(0, lesser(row(i), step.rows - 1)) * gates.stride[1]];
+    }
+  };
+  if (step.rows > 0 && gates.dtype == DK_FLOAT32) {
+    fetch_all(gates.pointer<uint32_t>(step.batch, step.token, step.head));
+  } else if (step.rows > 0 && gates) {
+    fetch_all(gates.pointer<uint16_t>(step.batch, step.token, step.head));
+  }
+  const auto edge = [&](int i) {
+    const float gamma = gamma_of(p, bits[i]);
+    return row(i) >= 0 && row(i) < step.rows ? gamma : 1;
+  };
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) edges[i] = edge(i);
+  return edge(kEach);
+}
+
 template <class Platform, class Program>
 __device__ __forceinline__ void plan_steps(const Job& job, const Program& program, int planner) {
   constexpr int kTokens = Platform::kTokens;
@@ -101,23 +131,11 @@ __device__ __forceinline__ void plan_steps(const Job& job, const Program& progra
   Cursor<kPlanners> cursor;
   program.for_steps(job, [&](const Step& step) {
     if (cursor.index == planner) {
-      uint32_t gates[kTokens / cuda::kWarpSize];
-#pragma unroll
-      for (int i = 0; i < kTokens / cuda::kWarpSize; ++i) {
-        const int row = i * cuda::kWarpSize + lane;
-        gates[i] = row < step.rows ? fetch_gate(job.p, step.batch, step.token + row, step.head) : 0;
-      }
+      float edges[Decays<kTokens>::kEach];
+      const float last = read_edges<kTokens>(job.p, step, edges);
       shared.done[planner].wait(cursor.parity ^ 1U);
       if (lane == 0) stage.step = step;
-      const int shift = job.p.decay_last ? 1 : 0;
-#pragma unroll
-      for (int i = 0; i < kTokens / cuda::kWarpSize; ++i) {
-        const int row = i * cuda::kWarpSize + lane;
-        stage.decays.edge[row + shift] = row < step.rows ? gamma_of(job.p, gates[i]) : 1;
-      }
-      stage.decays.edge[shift == 0 ? kTokens : 0] = 1;
-      __syncwarp();
-      stage.decays.multiply_edges(step.reverse);
+      stage.decays.template set<Program::kMasks>(edges, last, step.reverse);
       arrive_as_warp(shared.planned[planner]);
     }
     cursor.advance();

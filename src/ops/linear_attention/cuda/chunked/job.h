@@ -27,6 +27,22 @@ struct Scan {
   View<4> from, to;  // [sequence, head, key channel, value channel]; either may be absent.
 };
 
+// Blocks that scan and attend at once may share a sequence. Each scans from the first token, which
+// is quick, and attends only in its own piece. So later pieces are shorter.
+struct Pieces {
+  static constexpr int kMost = 4;
+
+  // `scan_cost` is the time to scan a chunk, over that to attend as well.
+  Pieces(int count, float scan_cost);
+
+  [[nodiscard]] DK_INLINE int boundary(int piece, int chunks) const {
+    return piece == count ? chunks : static_cast<int>(begins[piece] * static_cast<float>(chunks));
+  }
+
+  int count;
+  float begins[kMost] = {};  // As fractions of the sequence
+};
+
 struct Job {
   // Sets up the forward call. Its checkpoints begin the workspace.
   Job(const Problem& p, const Context& context, int chunk_tokens);
@@ -42,6 +58,7 @@ struct Job {
   Problem p;
   cuda::BoxedTensor sources[kSourceCount] = {};
   Scan scans[2];  // Forward, reverse
+  Pieces pieces = {1, 0};
   bool is_backward = false;
   View<4> out;  // o, or v's gradient
   int out_heads;

@@ -45,14 +45,14 @@ __global__ void __launch_bounds__(kThreads<Platform>, Platform::kBlocksPerMultip
 
   const int warp = cuda::warp_index();
   if (warp < kHelperWarps) {
-    Platform::become_helper();
+    Platform::template become_helper<Program::kHelperRegisters>();
     if (warp == kPlanners) {
       load_steps<Platform>(job, program, maps);
     } else {
       plan_steps<Platform>(job, program, warp);
     }
   } else {
-    Platform::become_worker();
+    Platform::template become_worker<Program::kHelperRegisters>();
     Workbench<Platform> bench(job, warp - kHelperWarps);
     Steps<Platform> steps;
     for (int kind = steps.kind(); kind != Step::kEnd; kind = steps.kind()) {

@@ -55,7 +55,9 @@ struct Portable {
     __device__ __forceinline__ void prefetch(const Job& /*job*/, int /*source*/) const {}
   };
 
+  template <int kHelperRegisters>
   static __device__ __forceinline__ void become_helper() {}
+  template <int kHelperRegisters>
   static __device__ __forceinline__ void become_worker() {}
 
   template <class... Arguments>

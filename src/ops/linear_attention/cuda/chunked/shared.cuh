@@ -19,7 +19,8 @@ struct Step {
   int key, value;  // The first channels
   Kind kind;
   bool reverse;
-  bool is_last;  // Of the steps that share their accumulators
+  bool is_last;   // Of the steps that share their accumulators
+  bool is_final;  // Of a scan through its sequence
   bool has_state, has_gradient;
 
   [[nodiscard]] __device__ __forceinline__ bool has_checkpoint(bool of_reverse) const {
@@ -70,10 +71,11 @@ struct Cursor {
   int index = 0;
   uint32_t parity = 0;
 
-  __device__ __forceinline__ void advance() {
-    const bool wraps = ++index == kSize;
+  __device__ __forceinline__ void advance(int places = 1) {
+    index += places;
+    const bool wraps = index >= kSize;
     parity ^= wraps ? 1 : 0;
-    index = wraps ? 0 : index;
+    index -= wraps ? kSize : 0;
   }
 };
 

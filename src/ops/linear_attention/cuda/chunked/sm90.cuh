@@ -50,9 +50,15 @@ struct Hopper {
     cuda::TensorMap of[kSourceCount] = {};
   };
 
-  // Workers hold three accumulators of 64 registers.
-  static __device__ __forceinline__ void become_helper() { cuda::shrink_registers<40>(); }
-  static __device__ __forceinline__ void become_worker() { cuda::grow_registers<232>(); }
+  // All three warpgroups start with 168 registers.
+  template <int kHelperRegisters>
+  static __device__ __forceinline__ void become_helper() {
+    cuda::shrink_registers<kHelperRegisters>();
+  }
+  template <int kHelperRegisters>
+  static __device__ __forceinline__ void become_worker() {
+    cuda::grow_registers<(3 * 168 - kHelperRegisters) / 2>();
+  }
 
   static __device__ __forceinline__ bool load_boxes(Panel<kPanelColumns>* boxes, const Maps& maps,
                                                     Source source, cuda::BoxOrigin at, bool is_band,

@@ -7,6 +7,35 @@
 
 namespace dk::linear_attention::chunked {
 
+// Consecutive panels of the ring.
+template <class Platform>
+struct Panels {
+  [[nodiscard]] __device__ __forceinline__ int slot(int i) const {
+    return first + i - (first + i >= Platform::kRingPanels ? Platform::kRingPanels : 0);
+  }
+
+  __device__ __forceinline__ Panel<Platform::kTokens>& operator[](int i) const {
+    return cuda::dynamic_shared<Shared<Platform>>()->ring[slot(i)];
+  }
+
+  // If they begin with pairs of the queries and the keys, which may be one panel each.
+  [[nodiscard]] __device__ __forceinline__ auto& readers(int i) const { return (*this)[pair * i]; }
+  [[nodiscard]] __device__ __forceinline__ auto& writers(int i) const {
+    return (*this)[pair * i + pair - 1];
+  }
+
+  __device__ __forceinline__ void release(int begin, int end) const {
+    const int i = begin + cuda::lane_index();
+    __syncwarp();
+    if (i < end) cuda::dynamic_shared<Shared<Platform>>()->released[slot(i)].arrive();
+  }
+
+  __device__ __forceinline__ void release() const { release(0, count); }
+
+  int first, count;
+  int pair;
+};
+
 // What every worker has.
 template <class Platform>
 class Workbench {
@@ -20,36 +49,23 @@ class Workbench {
   static __device__ __forceinline__ Shared<Platform>& shared() {
     return *cuda::dynamic_shared<Shared<Platform>>();
   }
-  static __device__ __forceinline__ Panel<kTokens>& panel(int slot) { return shared().ring[slot]; }
   static __device__ __forceinline__ Panel<kTokens>& scratch(int index) {
     return reinterpret_cast<Panel<kTokens>*>(&shared().scratch)[index];
   }
 
-  // The slot of the next panel, once that is there.
-  __device__ __forceinline__ int acquire() {
-    const int slot = cursor_.index;
-    shared().loaded[slot].wait(cursor_.parity);
-    cursor_.advance();
-    return slot;
-  }
-
-  // The keys' panel, which follows the queries' unless they are the same.
-  __device__ __forceinline__ int acquire_other(int slot) {
-    return job.p.key_is_query ? slot : acquire();
-  }
-
-  // Call it between acquiring panels and multiplying them. TMA did not load a short chunk's.
-  __device__ __forceinline__ void receive(const Step& step) const {
-    if (step.rows < kTokens) Mma::publish_tiles();
-  }
-
-  static __device__ __forceinline__ void release(int slot) {
-    arrive_as_warp(shared().released[slot]);
-  }
-
-  static __device__ __forceinline__ void release_both(int slot, int other) {
-    release(slot);
-    if (other != slot) release(other);
+  // Waits for the next panels: pairs of the queries and the keys, then others. Each lane watches
+  // one, since every look at a barrier takes a trip to shared memory.
+  __device__ __forceinline__ Panels<Platform> acquire(const Step& step, int pairs, int others) {
+    const int pair = job.p.key_is_query ? 1 : 2;
+    const Panels<Platform> panels = {cursor_.index, pairs * pair + others, pair};
+    Cursor<Platform::kRingPanels> own = cursor_;
+    own.advance(lesser(cuda::lane_index(), panels.count - 1));
+    const bool is_short = step.rows < kTokens;
+    shared().loaded[own.index].wait(own.parity);
+    __syncwarp();
+    cursor_.advance(panels.count);
+    if (is_short) Mma::publish_tiles();  // TMA did not load them.
+    return panels;
   }
 
   // The halves of a barrier over the workers.
@@ -70,31 +86,41 @@ class Workbench {
     Mma::store_block(to, 16 * warp, column, block);
   }
 
-  __device__ __forceinline__ void put(Panel<kTokens>& to,
-                                      const cuda::Accumulator<kPanelColumns>& rows) const {
+  // Puts this warp's rows in the scratch panels from `first`.
+  template <int kColumns>
+  __device__ __forceinline__ void put(int first, const cuda::Accumulator<kColumns>& rows) const {
     __syncwarp();  // Other lanes have read what this replaces.
 #pragma unroll
-    for (int block = 0; block < kPanelColumns / 16; ++block) {
-      put(to, 16 * block, cuda::round_to<BFloat16>(rows.block(block)));
+    for (int block = 0; block < kColumns / 16; ++block) {
+      put(scratch(first + block / 4), block % 4 * 16, cuda::round_to<BFloat16>(rows.block(block)));
     }
   }
 
-  // Writes this warp's rows of a panel that begins at `at`, by way of `buffer`. The tensor has
-  // `rows` rows from there, and `channels` in all.
-  __device__ __forceinline__ void store(const cuda::Accumulator<kPanelColumns>& results,
-                                        Panel<kTokens>& buffer, const View<4>& to,
-                                        cuda::BoxOrigin at, int rows, int channels) const {
-    put(buffer, results);
+  // Writes this warp's rows of a tile that begins at `at`, by way of those scratch panels. The
+  // tensor has `rows` rows from there, and `channels` in all.
+  template <int kColumns>
+  __device__ __forceinline__ void store(const cuda::Accumulator<kColumns>& results, int first,
+                                        const View<4>& to, cuda::BoxOrigin at, int rows,
+                                        int channels) const {
+    put(first, results);
     __syncwarp();
     const int lane = cuda::fresh_lane();
     const int row = 16 * warp + lane / 8;
     const int column = lane % 8 * 8;
-    if (at.channel + column >= channels) rows = 0;
+    uint4 pieces[kColumns / 16];
+#pragma unroll
+    for (int i = 0; i < kColumns / 16; ++i) {
+      pieces[i] =
+          *reinterpret_cast<const uint4*>(scratch(first + i / 4).at(row + i % 4 * 4, column));
+    }
     int64_t offset = to.offset(at.batch, at.token + row, at.head) + at.channel + column;
 #pragma unroll
-    for (int i = 0; i < 16; i += 4, offset += 4 * to.stride[1]) {
-      cuda::store_if(row + i < rows, to.pointer<BFloat16>() + offset,
-                     *reinterpret_cast<const uint4*>(buffer.at(row + i, column)));
+    for (int i = 0; i < 4; ++i, offset += 4 * to.stride[1]) {
+#pragma unroll
+      for (int j = 0; j < kColumns; j += kPanelColumns) {
+        cuda::store_if(row + 4 * i < rows && at.channel + column + j < channels,
+                       to.pointer<BFloat16>() + offset + j, pieces[j / 16 + i]);
+      }
     }
   }
 
@@ -131,8 +157,8 @@ class Steps {
   template <class Function>
   __device__ __forceinline__ bool take(Function function) {
     Stage<Platform::kTokens>& current = stage();
-    function(current.step, current.decays);
     const bool is_last = cuda::uniform(current.step.is_last ? 1 : 0) != 0;
+    function(current.step, current.decays);
     arrive_as_warp(cuda::dynamic_shared<Shared<Platform>>()->done[cursor_.index]);
     cursor_.advance();
     return is_last;

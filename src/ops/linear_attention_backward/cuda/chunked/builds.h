@@ -15,4 +15,7 @@ struct KeyOutputs {
 void launch_portable_gradients(const Job& job, const Context& context, const KeyOutputs& outputs);
 void launch_hopper_gradients(const Job& job, const Context& context, const KeyOutputs& outputs);
 
+// A shared v's gradient, from job.out with one for each head.
+void launch_head_sums(const Job& job, const Context& context, const View<4>& grad_v);
+
 }  // namespace dk::linear_attention::chunked

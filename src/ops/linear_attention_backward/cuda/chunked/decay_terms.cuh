@@ -24,6 +24,12 @@ struct DecayTerms {
   float leaving[kTokens];           // Paths to the outgoing state
   float through[kWarps];
 
+  // Stores the sums of the 16 rows from `first`, given each lane's shares of its two.
+  static __device__ __forceinline__ void set_rows(float* to, int first, float upper, float lower) {
+    to[first + cuda::FragmentPlace().row] = cuda::warp_sum<4>(upper);
+    to[first + cuda::FragmentPlace().row + 8] = cuda::warp_sum<4>(lower);
+  }
+
   // Takes a warp's paths from the 64 tokens that begin at `first`. Adds to its rows' sums.
   __device__ __forceinline__ void add_pairs(const cuda::Accumulator<kPanelColumns>& paths, int warp,
                                             int first, float (&row_sums)[2]) {
