@@ -56,6 +56,15 @@ def compile_whole(device):
         )
 
 
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    from ranks import Ranks
+
+    processes = Ranks(tmp_path_factory)
+    yield processes
+    processes.stop()
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def jax_device(request):
     import jax_cases
