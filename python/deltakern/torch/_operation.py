@@ -17,6 +17,7 @@ from deltakern import _native
 from deltakern._kernels import explain
 from deltakern._native import INFERENCE
 from deltakern.torch._autograd import Choice, Transformed, apply_eager
+from deltakern.torch._dtensor import call_on_shards, is_dtensor
 from deltakern.torch._library import Library, copies, snapshot
 from deltakern.torch._native_op import Flags, Maker, NativeOp, Options, Results, Tensors
 from deltakern.torch._refusals import attach_refusal, refuse_tangents
@@ -93,8 +94,10 @@ class Operation(NativeOp):
             if kind:
                 call = (self, options, new, given, (kernel, backward_kernel, backend))
                 return list(apply_eager(call, *inputs))
-        self.check_kinds(inputs, given)
         choice = (kernel, backward_kernel, backend)
+        if any(map(is_dtensor, inputs + given)):
+            return call_on_shards(self, inputs, options, new, given, choice)
+        self.check_kinds(inputs, given)
         return self._call_with_care(self.cast(inputs, given), options, new, given, choice)
 
     def check_kinds(self, inputs: Tensors, given: Tensors) -> None:
