@@ -15,7 +15,7 @@ namespace {
 using cuda::kAllLanes;
 using cuda::kWarpSize;
 
-constexpr int kMostWarps = 4;
+constexpr int kMostWarps = 2;  // On an H100, one or four are no faster.
 
 // A warp's shared memory. Those of all warps are followed by the queries and a tile of centroids.
 struct WarpMemory {
@@ -182,7 +182,7 @@ class Queries {
   bool one_block_;
 };
 
-__global__ void __launch_bounds__(kMostWarps* kWarpSize, 3)
+__global__ void __launch_bounds__(kMostWarps* kWarpSize, 6)
     tiles_kernel(const __grid_constant__ Problem p, const __grid_constant__ Staging staging) {
   const auto thread = static_cast<int>(threadIdx.x);
   const auto threads = static_cast<int>(blockDim.x);
@@ -250,10 +250,8 @@ int64_t shared_bytes(const Staging& staging, int64_t warps) {
 void run(const Problem& p, const Context& context) {
   const Staging staging(p);
   const int64_t room = cuda::device_info(context.device.index).shared_bytes;
-  int64_t warps = staging.dtype == DK_FLOAT32 ? 2 : kMostWarps;  // As measured on an H100.
-  while (warps > 1 && (shared_bytes(staging, warps) > room || p.tokens <= warps / 2 * kWarpSize)) {
-    warps /= 2;
-  }
+  const int64_t warps =
+      p.tokens > kWarpSize && shared_bytes(staging, kMostWarps) <= room ? kMostWarps : 1;
   cuda::launch<tiles_kernel>(context,
                              {.grid = p.batch * ceil_div(p.tokens, warps * kWarpSize),
                               .block = warps * kWarpSize,
