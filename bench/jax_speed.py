@@ -62,19 +62,22 @@ def forward(row: str, module: Any, inputs: dict[str, Any], **options: Any) -> An
     return module.delta_rule(**inputs, **options)
 
 
-def in_torch(row: str, inputs: dict[str, Tensor]) -> Contender:
+def in_torch(row: str, copies: list[dict[str, Tensor]]) -> Contender:
+    def infer(inputs: dict[str, Tensor]) -> Any:
+        return forward(row, deltakern.torch, inputs)
+
+    def train(inputs: dict[str, Tensor]) -> Any:
+        o, state = infer(inputs)
+        leaves = [inputs[name] for name in sorted(inputs)]
+        return o, state, torch.autograd.grad(o, leaves, inputs["v"])
+
     if not row.endswith("-train"):
-        return lambda: forward(row, deltakern.torch, inputs)
-    leaves = {name: inputs[name].detach().requires_grad_() for name in sorted(inputs)}
-
-    def train() -> Any:
-        o, state = forward(row, deltakern.torch, leaves)
-        return o, state, torch.autograd.grad(o, [*leaves.values()], inputs["v"])
-
-    return train
+        return lambda: [infer(inputs) for inputs in copies]
+    leaves = [{name: x.detach().requires_grad_() for name, x in each.items()} for each in copies]
+    return lambda: [train(inputs) for inputs in leaves]
 
 
-def in_jax(row: str, inputs: dict[str, jax.Array], kernel: str | None) -> Contender:
+def in_jax(row: str, copies: list[dict[str, jax.Array]], kernel: str | None) -> Contender:
     def infer(inputs: dict[str, jax.Array]) -> Any:
         return forward(row, deltakern.jax, inputs, kernel=kernel)
 
@@ -82,8 +85,8 @@ def in_jax(row: str, inputs: dict[str, jax.Array], kernel: str | None) -> Conten
         o, pull, state = jax.vjp(infer, inputs, has_aux=True)
         return o, state, pull(inputs["v"])
 
-    compiled = jax.jit(train if row.endswith("-train") else infer)
-    return lambda: compiled(inputs)
+    compiled = jax.jit(lambda copies: [*map(train if row.endswith("-train") else infer, copies)])
+    return lambda: compiled(copies)
 
 
 def largest_error(results: Any, expected: Any) -> float:
@@ -105,21 +108,22 @@ def seconds_per_call(contender: Contender, calls: int, device: str) -> float:
 def measure(row: str, options: argparse.Namespace) -> list[float]:
     """The seconds of PyTorch, of the FFI and, if it is wanted, of the plain form."""
     device = options.device
-    tensors = make_inputs(row, options.tokens, device)
-    arrays = {name: jax.numpy.from_dlpack(x).copy() for name, x in tensors.items()}
+    tensors = [make_inputs(row, options.tokens, device) for _ in range(options.ops)]
+    arrays = jax.tree.map(lambda x: jax.numpy.from_dlpack(x).copy(), tensors)
     kernels = [None, "plain"] if options.plain else [None]
     contenders = [in_torch(row, tensors), *(in_jax(row, arrays, kernel) for kernel in kernels)]
     for contender in contenders[1:]:
         error = largest_error(jax.block_until_ready(contender()), contenders[0]())
         if not error <= LIMITS[device]:
             raise SystemExit(f"{row}: JAX differs from PyTorch by {error:.3g}")
-    # A sample lasts about 30 ms, so that waiting for its last call counts for little.
-    calls = [max(1, int(0.03 / seconds_per_call(each, 1, device))) for each in contenders]
+    # A sample lasts about 50 ms, so that waiting for its last call counts for little.
+    first = [min(seconds_per_call(each, 1, device) for _ in range(2)) for each in contenders]
+    calls = [max(1, int(0.05 / seconds)) for seconds in first]
     turns = [
         [seconds_per_call(*pair, device) for pair in zip(contenders, calls, strict=True)]
         for _ in range(options.samples)
     ]
-    return [statistics.median(samples) for samples in zip(*turns, strict=True)]
+    return [statistics.median(samples) / options.ops for samples in zip(*turns, strict=True)]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -127,6 +131,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--ops", type=int, default=1, help="calls in one compiled function")
     parser.add_argument("--samples", type=int, default=7)
     parser.add_argument("--plain", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args(argv)
