@@ -56,11 +56,11 @@ DK_INLINE bool takes_whole_block(int64_t rows_left) {
 constexpr int kRowVectors = 8;
 
 // A panel of the right factor stays in the first-level cache while a band of the left one, which
-// stays in the second, passes by.
+// stays in the second, passes by. On a Xeon, blocks of 6 x 4 and 12 x 2 vectors were no faster.
 constexpr int64_t kPanelColumns = kBlockVectors * kLanes;
-constexpr int64_t kPanelDepth = 256;
-constexpr int64_t kBandRows = 192;
-constexpr int64_t kLeastRowsToCopy = 96;
+constexpr int64_t kPanelDepth = kLanes == 16 ? 128 : 256;
+constexpr int64_t kBandRows = kLanes == 16 ? 512 : 192;
+constexpr int64_t kLeastRowsToCopy = kLanes == 16 ? 32 : 96;
 
 // The rows [first_row, end_row) of `out`, and the part of the inner axis from `first_inner`.
 struct Band {
@@ -81,7 +81,14 @@ DK_INLINE void multiply_band_block(const LargeProduct& p, const Band& band, int6
   Left left = p.left;
   left.data += (band.first_inner + first) * left.inner_stride;
   const Rows out = {p.out.data + column, p.out.stride};
-  queue.fetch((end - first) / 8);
+  queue.fetch((end - first) * kVectors / 16);
+  if (band.adds) {  // The next block starts from these.
+    DK_UNROLL for (int r = 0; r < kRows; ++r) {
+      for (int64_t byte = 0; byte < kVectors * kLanes * 4; byte += kCacheLine) {
+        prefetch_near(out.data, (row + kRows + r) * out.stride * 4 + byte);
+      }
+    }
+  }
   multiply_block<kRows, kVectors>(
       {kRows, end - first, 0, left, panel.from(first), out, band.adds ? out.data : nullptr}, row,
       0);
@@ -127,7 +134,15 @@ void multiply_band(const LargeProduct& p, Band band, TileQueue& queue) {
     const int64_t width = p.columns - column >= kPanelColumns ? kPanelColumns : kLanes;
     const Rows panel = panel_of(p, band, column, width, {copy, kPanelColumns});
     if (width == kPanelColumns) {
-      multiply_panel<kBlockVectors>(p, band, column, panel, queue);
+      // The first rows meet the diagonal in the panel's first vector, and need no other. With
+      // shorter vectors, too few sums would be in flight for that to pay.
+      Band rest = band;
+      if (kLanes == 16 && p.triangle == Triangle::kLowerOut && band.first_row == column) {
+        Band top = band;
+        top.end_row = rest.first_row = lesser(column + kLanes, band.end_row);
+        multiply_panel<1>(p, top, column, panel, queue);
+      }
+      multiply_panel<kBlockVectors>(p, rest, column, panel, queue);
     } else {
       multiply_panel<1>(p, band, column, panel, queue);
     }

@@ -12,7 +12,7 @@ namespace {
 // Up to here, converting a state to and from tiles costs more than stepping it token by token.
 constexpr double kMostRecurrentTokens = 4;
 
-// The multiply-adds for each token of a sequence, which measured times follow to about 10%.
+// The multiply-adds for each token of a sequence. Measured times cross about where these do.
 double work_per_token(const Problem& p, Form form, Demands demands, double length) {
   const auto keys = static_cast<double>(p.key_dim);
   const auto values = static_cast<double>(p.value_dim);
