@@ -67,18 +67,12 @@ class Worker {
       for (int n = 0; n < p_.term_count; ++n) {
         const int steps = task.steps[n];
         if (steps == 0) continue;
-        const Form form = p_.terms[n].form;
         if (!has_rows) {
           skip_term(steps);
           continue;
         }
-        if (form == Form::kABt) {
-          add_term<Form::kABt>(steps, started);
-        } else if (form == Form::kAB) {
-          add_term<Form::kAB>(steps, started);
-        } else {
-          add_term<Form::kAtB>(steps, started);
-        }
+        with_form(p_.terms[n].form,
+                  [&](auto form) { add_term<decltype(form)::value>(steps, started); });
         started = true;
       }
       if (!started) return;

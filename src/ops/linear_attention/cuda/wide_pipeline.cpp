@@ -43,7 +43,7 @@ void cut(Product& product, int64_t columns, int tile_columns, int64_t steps, int
 int64_t cycles_of(const Product& product, int multiprocessors) {
   constexpr int64_t kLaunch = 5000;
   constexpr int64_t kBytesPerCycle = 1500;
-  const int64_t step = product.tile_columns == kBroadTile ? 1100 : 650;
+  const int64_t step = product.tile_columns == kBroadTile ? 1100 : 680;
   const int64_t pairs = product.planes * (product.planes + 1) / 2;
   const int64_t job = step * (product.part_depth / kSide * pairs + 1);
   const int64_t part_bytes = int64_t{product.jobs} * kTileRows * product.tile_columns * 4;
@@ -54,7 +54,6 @@ int64_t cycles_of(const Product& product, int multiprocessors) {
 }  // namespace
 
 Verdict supports(const Problem& p, const Context& context, std::initializer_list<View<4>> others) {
-  constexpr int64_t kWidestNarrowKey = 256;
   constexpr double kMostCount = 1 << 30;
   if (p.history) return declines("it keeps no history");
   if (context.invariant) return declines("its sums depend on the batch");
@@ -72,7 +71,10 @@ Verdict supports(const Problem& p, const Context& context, std::initializer_list
   if (p.sequences.batch * p.sequences.tokens < fewest_tokens * p.sequences.count) {
     return defers("the sequences are short");
   }
-  if (p.key_dim <= kWidestNarrowKey && chunked::supports(p, others).kind == Verdict::kAccepts) {
+  // Measured on an H100.
+  const int64_t tokens = p.sequences.tokens;
+  const int64_t widest_narrow_key = tokens > size ? 2048 : greater<int64_t>(256, tokens - 1);
+  if (p.key_dim <= widest_narrow_key && chunked::supports(p, others).kind == Verdict::kAccepts) {
     return defers("the keys are narrow");
   }
   return accepts();

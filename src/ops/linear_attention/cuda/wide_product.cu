@@ -16,28 +16,63 @@ struct Stage {
 
 using Sums = cuda::Accumulator<kSide>[2];
 
-// Starts the copy, with zeros for what lies outside the tensor.
-__device__ __forceinline__ void copy_square(Square& to, const Matrix& from, cuda::BoxOrigin at) {
-  const auto column = static_cast<int>(threadIdx.x % 8 * 8);
-#pragma unroll
-  for (int i = 0; i < kSide; i += kThreads / 8) {
-    const int row = i + static_cast<int>(threadIdx.x / 8);
-    const cuda::BoxOrigin own = {at.batch, at.token + row, at.head, at.channel + column};
-    const bool inside = own.token < from.tensor.size[1] && own.channel < from.tensor.size[3];
-    cuda::copy_async(to.at(row, column),
-                     inside ? from.pointer<BFloat16>(own) : from.tensor.view.data, inside);
+// A thread's 16 bytes in every 32 rows of one side's squares.
+class Pieces {
+ public:
+  // `first` is the first square of the first step.
+  __device__ __forceinline__ Pieces(const Matrix& from, cuda::BoxOrigin first, bool sums_rows)
+      : row_stride_(from.tensor.view.stride[1]),
+        plane_stride_(from.batches * from.tensor.view.stride[0]),
+        down_(sums_rows ? kSide : 0),
+        along_(kSide - down_) {
+    first.token += row();
+    first.channel += column();
+    rows_ = static_cast<int>(from.tensor.size[1]) - first.token;
+    channels_ = static_cast<int>(from.tensor.size[3]) - first.channel;
+    data_ = from.pointer<BFloat16>({});
+    offset_ = from.tensor.view.offset(first.batch, first.token, first.head) + first.channel;
   }
-}
+
+  // With zeros for what lies outside the tensor.
+  __device__ __forceinline__ void start_copies(Square (&to)[2], unsigned plane) const {
+    int64_t offset = offset_ + plane * plane_stride_;
+#pragma unroll
+    for (int n = 0; n < 2; ++n, offset += along_ * row_stride_ + down_) {
+#pragma unroll
+      for (int i = 0; i < kSide; i += kThreads / 8) {
+        const bool inside = n * along_ + i < rows_ && n * down_ < channels_;
+        cuda::copy_async(to[n].at(row() + i, column()),
+                         data_ + (inside ? offset + i * row_stride_ : 0), inside);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void advance() {
+    offset_ += down_ * row_stride_ + along_;
+    rows_ -= down_;
+    channels_ -= along_;
+  }
+
+ private:
+  static __device__ __forceinline__ int row() { return static_cast<int>(threadIdx.x / 8); }
+  static __device__ __forceinline__ int column() { return static_cast<int>(threadIdx.x % 8 * 8); }
+
+  const BFloat16* data_;
+  int64_t offset_, row_stride_, plane_stride_;
+  int down_, along_;     // From step to step
+  int rows_, channels_;  // From the offset to the tensor's edges
+};
 
 // Tensor cores round their sums toward zero, so each step starts afresh and is added here.
-__device__ __forceinline__ void add_step(Sums& totals, Square& a, int row, Square& b, Form form) {
+template <Form kForm>
+__device__ __forceinline__ void add_step(Sums& totals, Square& a, int row, Square& b) {
   Sums sums = {};
 #pragma unroll
   for (int depth = 0; depth < kSide; depth += 16) {
     cuda::RegisterTile<BFloat16, 16> left[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (form == Form::kAtB) {
+      if constexpr (kForm == Form::kAtB) {
         cuda::load_matrices<true>(left[i].x[0], cuda::block_row_along(a, depth, row + 16 * i));
       } else {
         left[i] = cuda::load_left(a, row + 16 * i, depth);
@@ -45,7 +80,7 @@ __device__ __forceinline__ void add_step(Sums& totals, Square& a, int row, Squar
     }
 #pragma unroll
     for (int j = 0; j < kSide / 16; ++j) {
-      const cuda::RightBlock<BFloat16> right = form == Form::kABt
+      const cuda::RightBlock<BFloat16> right = kForm == Form::kABt
                                                    ? cuda::load_right(b, 16 * j, depth)
                                                    : cuda::load_right_transposed(b, depth, 16 * j);
 #pragma unroll
@@ -61,52 +96,58 @@ __device__ __forceinline__ void add_step(Sums& totals, Square& a, int row, Squar
   }
 }
 
+// Adds to the warp's corner (row, column) of the tile, unless it is `idle`.
+template <Form kForm>
+__device__ __forceinline__ void add_term(Sums& totals, const Term& term, const Job& job,
+                                         Range depth, int planes, int row, int column, bool idle) {
+  // The pairs of planes that matter, a digit each: those whose numbers add up to less than
+  // `planes`.
+  constexpr unsigned kLeftPlanes = 0x210100;
+  constexpr unsigned kRightPlanes = 0x012010;
+  auto* stages = cuda::dynamic_shared<Stage>();
+  const int pairs = planes * (planes + 1) / 2;
+  const int steps = ceil_div(depth.end - depth.begin, kSide) * pairs;
+  Pieces left(term.a, job.first_square(term, 0, depth), sums_rows(kForm, 0));
+  Pieces right(term.b, job.first_square(term, 1, depth), sums_rows(kForm, 1));
+  int pair = 0;
+#pragma unroll 1
+  for (int step = 1 - kStages; step < steps; ++step) {
+    cuda::wait_for_copy_groups<kStages - 2>();
+    __syncthreads();
+    if (const int next = step + kStages - 1; next < steps) {
+      left.start_copies(stages[next % kStages].a, kLeftPlanes >> 4 * pair & 3U);
+      right.start_copies(stages[next % kStages].b, kRightPlanes >> 4 * pair & 3U);
+      if (++pair == pairs) {
+        pair = 0;
+        left.advance();
+        right.advance();
+      }
+    }
+    cuda::close_copy_group();
+    if (step < 0 || idle) continue;
+    Stage& stage = stages[step % kStages];
+    add_step<kForm>(totals, stage.a[row / kSide], row % kSide, stage.b[column / kSide]);
+  }
+}
+
 __global__ void __launch_bounds__(kThreads, 1)
     product_kernel(const __grid_constant__ Product p, bool whole_pieces) {
-  auto* stages = cuda::dynamic_shared<Stage>();
   const Job job(p, blockIdx.x, 0);
   const int warp = cuda::warp_index();
   const int row = warp % 4 * 32;
   const int column = warp / 4 * kSide;
   const bool idle = row >= job.rows || column >= job.columns;
-  // The pairs of planes that matter, a digit each: those whose numbers add up to less than
-  // `planes`.
-  constexpr unsigned kLeftPlanes = 0x210100;
-  constexpr unsigned kRightPlanes = 0x012010;
-  const int pairs = p.planes * (p.planes + 1) / 2;
 
   Sums totals = {};
   bool summed = false;
 #pragma unroll 1
   for (const Term& term : p.terms) {
     const Range depth = job.depth_of(p, term);
-    const int steps = ceil_div(depth.end - depth.begin, kSide) * pairs;
-    if (steps == 0) continue;
+    if (depth.begin >= depth.end) continue;
     summed = true;
-    const Squares left = Squares::left(term, job);
-    const Squares right = Squares::right(term, job);
-#pragma unroll 1
-    for (int step = 1 - kStages; step < steps; ++step) {
-      cuda::wait_for_copy_groups<kStages - 2>();
-      __syncthreads();
-      if (const int next = step + kStages - 1; next < steps) {
-        Stage& stage = stages[next % kStages];
-        const int at = depth.begin + next / pairs * kSide;
-        const unsigned digit = next % pairs * 4;
-        const auto left_plane = static_cast<int>(kLeftPlanes >> digit & 3U);
-        const auto right_plane = static_cast<int>(kRightPlanes >> digit & 3U);
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          if (i * kSide < job.rows) copy_square(stage.a[i], term.a, left.at(left_plane, i, at));
-          if (i * kSide < job.columns)
-            copy_square(stage.b[i], term.b, right.at(right_plane, i, at));
-        }
-      }
-      cuda::close_copy_group();
-      if (step < 0 || idle) continue;
-      Stage& stage = stages[step % kStages];
-      add_step(totals, stage.a[row / kSide], row % kSide, stage.b[column / kSide], term.form);
-    }
+    with_form(term.form, [&](auto form) {
+      add_term<decltype(form)::value>(totals, term, job, depth, p.planes, row, column, idle);
+    });
   }
   __syncthreads();
   if (!summed || idle) return;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "ops/linear_attention/cuda/wide/product.h"
 #include "platform/cuda/tiles.cuh"
@@ -50,6 +51,15 @@ struct Job {
                                                              : chunk.length};
   }
 
+  // Of a (side 0) or b (side 1).
+  [[nodiscard]] __device__ __forceinline__ cuda::BoxOrigin first_square(const Term& term, int side,
+                                                                        Range depth) const {
+    const int across = side == 0 ? row : column;
+    const bool down = sums_rows(term.form, side);
+    const Matrix& matrix = side == 0 ? term.a : term.b;
+    return matrix.origin(chunk, head, down ? depth.begin : across, down ? across : depth.begin);
+  }
+
   [[nodiscard]] __device__ __forceinline__ cuda::BoxOrigin corner(const Product& p) const {
     return p.out.origin(chunk, head, row, column, part);
   }
@@ -60,36 +70,17 @@ struct Job {
   int rows, columns;  // From there to the matrix's edges
 };
 
-// Finds the squares of one side of a term.
-class Squares {
- public:
-  static __device__ __forceinline__ Squares left(const Term& term, const Job& job) {
-    return {term.a, job, job.row, sums_rows(term.form, 0)};
+// Calls `function` with the form as a constant.
+template <class Function>
+__device__ __forceinline__ void with_form(Form form, const Function& function) {
+  if (form == Form::kABt) {
+    function(std::integral_constant<Form, Form::kABt>{});
+  } else if (form == Form::kAB) {
+    function(std::integral_constant<Form, Form::kAB>{});
+  } else {
+    function(std::integral_constant<Form, Form::kAtB>{});
   }
-  static __device__ __forceinline__ Squares right(const Term& term, const Job& job) {
-    return {term.b, job, job.column, sums_rows(term.form, 1)};
-  }
-
-  // The square `index` of the tile's rows or columns.
-  [[nodiscard]] __device__ __forceinline__ cuda::BoxOrigin at(int plane, int index,
-                                                              int depth) const {
-    const int across = first_ + index * kSide;
-    return {origin_.batch + plane * batches_, origin_.token + (sums_rows_ ? depth : across),
-            origin_.head, sums_rows_ ? across : depth};
-  }
-
- private:
-  __device__ __forceinline__ Squares(const Matrix& matrix, const Job& job, int first,
-                                     bool sums_rows)
-      : origin_(matrix.origin(job.chunk, job.head)),
-        batches_(matrix.batches),
-        first_(first),
-        sums_rows_(sums_rows) {}
-
-  cuda::BoxOrigin origin_;
-  int batches_, first_;
-  bool sums_rows_;
-};
+}
 
 // Whether rows of `out` can be written 16 bytes at a time.
 inline bool takes_whole_pieces(const Matrix& out) {

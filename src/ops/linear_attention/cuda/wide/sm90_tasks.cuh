@@ -87,8 +87,8 @@ __device__ __forceinline__ void plan_tasks(const Product& p, Shared& shared) {
       for (int n = 0; n < Product::kMostTerms; ++n) {
         const Range depth = job.depth_of(p, p.terms[n]);
         task.steps[n] = ceil_div(depth.end - depth.begin, kSide);
-        task.sides[0][n] = Squares::left(p.terms[n], job).at(0, 0, depth.begin);
-        task.sides[1][n] = Squares::right(p.terms[n], job).at(0, 0, depth.begin);
+        task.sides[0][n] = job.first_square(p.terms[n], 0, depth);
+        task.sides[1][n] = job.first_square(p.terms[n], 1, depth);
       }
     }
     __syncwarp();
