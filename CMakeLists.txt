@@ -29,6 +29,16 @@ file(GLOB host_sources CONFIGURE_DEPENDS
   src/abi/*.cpp src/core/*.cpp src/objects/*.cpp
   src/platform/cpu/*.cpp src/ops/*/*.cpp src/ops/*/cpu/*.cpp)
 list(FILTER host_sources EXCLUDE REGEX "\\.simd\\.cpp$")
+if(DELTAKERN_TESTS)
+  # The backward tests spend much of their time in these loops, which touch no caller's memory.
+  set_source_files_properties(src/ops/delta_rule_backward/matrix.cpp PROPERTIES
+    COMPILE_OPTIONS "-O3;-fno-sanitize=all")
+endif()
+
+include(cmake/combine.cmake)
+if(DELTAKERN_COMBINE_HOST)
+  deltakern_combine(host_sources cpp)
+endif()
 
 add_library(deltakern STATIC ${host_sources})
 add_library(deltakern::deltakern ALIAS deltakern)
@@ -46,9 +56,6 @@ if(DELTAKERN_PYTHON)
   add_subdirectory(bindings/python)
 endif()
 if(DELTAKERN_TESTS)
-  # The backward tests spend much of their time in these loops, which touch no caller's memory.
-  set_source_files_properties(src/ops/delta_rule_backward/matrix.cpp PROPERTIES
-    COMPILE_OPTIONS "-O3;-fno-sanitize=all")
   enable_testing()
   add_subdirectory(tests/cpp)
 endif()

@@ -42,6 +42,9 @@ function(deltakern_add_simd_sources target)
 endfunction()
 
 file(GLOB simd_sources CONFIGURE_DEPENDS src/platform/cpu/*.simd.cpp src/ops/*/cpu/*.simd.cpp)
+if(DELTAKERN_COMBINE_HOST)
+  deltakern_combine(simd_sources simd.cpp)
+endif()
 deltakern_add_simd_sources(deltakern ${simd_sources})
 
 if(DELTAKERN_TESTS)

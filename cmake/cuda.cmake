@@ -3,6 +3,7 @@
 set(DELTAKERN_CUDA_ARCHITECTURES "" CACHE STRING
   "Such as 90, 80;90 or native. Empty: those of 80;86;89;90;100;120 that the toolkit knows")
 option(DELTAKERN_CUDA_HOPPER "Build the Hopper kernels even if 90 is not among those" OFF)
+set(DELTAKERN_EMULATED_OPTIONS "" CACHE STRING "More compiler options for emulated kernels")
 
 string(TOUPPER "${DELTAKERN_CUDA}" cuda_mode)
 if(NOT cuda_mode)
@@ -16,6 +17,13 @@ file(GLOB cuda_host_sources CONFIGURE_DEPENDS src/platform/cuda/*.cpp src/ops/*/
 file(GLOB portable_kernels CONFIGURE_DEPENDS src/ops/*/cuda/*.cu)
 file(GLOB sm90_kernels CONFIGURE_DEPENDS src/ops/*/cuda/sm90_*.cu)
 list(FILTER portable_kernels EXCLUDE REGEX "/sm90_[^/]*$")
+if(DELTAKERN_COMBINE_HOST)
+  deltakern_combine(cuda_host_sources cuda.cpp)
+endif()
+if(DELTAKERN_COMBINE_CUDA)
+  deltakern_combine(portable_kernels cu)
+  deltakern_combine(sm90_kernels sm90.cu)
+endif()
 
 if(cuda_mode STREQUAL "EMULATED")
   add_subdirectory(tests/emulator)
@@ -27,7 +35,7 @@ if(cuda_mode STREQUAL "EMULATED")
   # functions, and a later kernel trips over them.
   set(emulated_options -fno-strict-aliasing -fno-sanitize-address-use-after-scope
     # ASan finds these faults too, and checking for them twice costs a third of the time.
-    -fno-sanitize=null,pointer-overflow,object-size)
+    -fno-sanitize=null,pointer-overflow,object-size ${DELTAKERN_EMULATED_OPTIONS})
   set_source_files_properties(${portable_kernels} ${sm90_kernels} PROPERTIES
     LANGUAGE CXX COMPILE_OPTIONS "${emulated_options}")
   target_link_libraries(deltakern PRIVATE $<BUILD_INTERFACE:deltakern_cuda_runtime>)

@@ -16,10 +16,17 @@ endif()
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 file(GLOB test_sources CONFIGURE_DEPENDS ${DELTAKERN_TEST_FILES})
+# These convert every element of every case. Sanitizers are for the library, and would slow them
+# several times.
+set_source_files_properties(support/elements.cpp support/tensor.cpp PROPERTIES
+  COMPILE_OPTIONS "-O3;-fno-sanitize=all")
+if(DELTAKERN_COMBINE_HOST)
+  deltakern_combine(support_sources cpp)
+endif()
 if(DELTAKERN_COMBINE_TESTS)
   include(combine.cmake)
   deltakern_combine_tests(test_sources)
-  set_source_files_properties(${support_sources} PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
+  set_property(SOURCE ${support_sources} APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all)
 endif()
 
 add_executable(deltakern_tests ${support_sources} ${test_sources})
@@ -33,10 +40,6 @@ target_link_libraries(deltakern_tests PRIVATE
   $<TARGET_NAME_IF_EXISTS:deltakern_cuda_runtime>)
 # GoogleTest's macros are slow to optimise, and the time goes to the kernels anyway.
 target_compile_options(deltakern_tests PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
-# These convert every element of every case. Sanitizers are for the library, and would slow them
-# several times.
-set_source_files_properties(support/elements.cpp support/tensor.cpp PROPERTIES
-  COMPILE_OPTIONS "-O3;-fno-sanitize=all")
 set_target_properties(deltakern_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 add_test(NAME deltakern_tests COMMAND deltakern_tests)

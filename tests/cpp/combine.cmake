@@ -46,5 +46,8 @@ function(deltakern_combine_tests sources)
   deltakern_join_files(${sources} kernel_tests "${in_test}" -O0 -fno-sanitize=all)
   # These hold deltakern.hpp's code, so they keep their sanitizers.
   deltakern_join_files(${sources} abi_tests "${in_abi_test}" -O0)
+  set(joined ${${sources}})
+  list(FILTER joined INCLUDE REGEX "_tests_[0-9]+\\.cpp$")
+  add_custom_target(deltakern_joined_tests DEPENDS ${joined})  # For scripts/lint
   set(${sources} ${${sources}} PARENT_SCOPE)
 endfunction()

@@ -15,7 +15,7 @@ namespace {
 constexpr double kScale = 0.7;
 constexpr double kQkEps = 0.05;
 constexpr double kEps = 0.01;
-constexpr double kLowerBound = -3;
+constexpr double kMixerLowerBound = -3;
 
 Tensor normal(dk_dtype dtype, const Integers& shape, Random& random, double size, double mean = 0) {
   Tensor tensor(dtype, shape);
@@ -30,7 +30,7 @@ double weight_shift(const MixerCase& spec) {
   return spec.other_constants && spec.norm_weight ? 1 : 0;
 }
 double lower_bound(const MixerCase& spec) {
-  return spec.decay_form == DK_DECAY_BOUNDED ? kLowerBound : 0;
+  return spec.decay_form == DK_DECAY_BOUNDED ? kMixerLowerBound : 0;
 }
 
 void require_ok(dk_status status) {
