@@ -1,6 +1,6 @@
 """Four gloo ranks that last for the whole test run, as starting a process is slow."""
 
-import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import traceback
@@ -13,9 +13,16 @@ import torch.distributed as dist
 MEMBERS = {1: [2], 2: [1, 3], 3: [0, 2, 3], 4: [0, 1, 2, 3]}
 PATIENCE = 120  # Seconds after which a rank counts as hung.
 
+# One fresh process imports torch, and all others are forks of it.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["pytest", "networkx", "torch._dynamo", "torch._inductor.sizevars", "torch.distributed.tensor"]
+)
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
 
 def _serve(rank, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     timeout = timedelta(seconds=PATIENCE)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=4, rank=rank)
@@ -60,13 +67,10 @@ class Ranks:
         self._processes, self._pipes = [], []
 
     def _start(self):
-        # One fresh process imports torch, and the ranks are forks of it.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.tensor"])
         store = self._folders.mktemp("ranks") / "store"
         for rank in range(4):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, store, theirs), daemon=True)
+            ours, theirs = CONTEXT.Pipe()
+            process = CONTEXT.Process(target=_serve, args=(rank, store, theirs), daemon=True)
             process.start()
             theirs.close()
             self._processes.append(process)
