@@ -31,6 +31,7 @@ def own_part(group, arguments, lengths, device="cpu"):
 
 def on_rank(group, op, arguments, split, incoming, device="cpu", mode=None):
     """The results, and the gradients by name, on the host."""
+    deltakern.set_strict(mode == "strict")
     lengths, boundaries = split
     rank = dist.get_rank(group)
     arguments = own_part(group, arguments, lengths, device)
@@ -47,6 +48,7 @@ def on_rank(group, op, arguments, split, incoming, device="cpu", mode=None):
     results = [result for result in results if result is not None]
     incoming = [incoming[0][:, shards(lengths)[rank]], *incoming[1:]]
     torch.autograd.backward(results, [x.to(y) for x, y in zip(incoming, results, strict=True)])
+    deltakern.set_strict(False)
     found = {name: arguments[name].grad.cpu() for name in floating(arguments)}
     return [result.detach().cpu() for result in results], found
 
@@ -163,7 +165,9 @@ def test_raw_gates_and_options(ranks, device, kind, options):
 @pytest.mark.parametrize("split", [([300, 64, 131, 200], None), ([90, 200, 70], [0, 30, 333, 360])])
 def test_rule_in_16_bits(ranks, device, split, kind, decay, dtype):
     size = 128 if device == "cuda" else 32
-    compare(ranks, RULE, rule_case(split, kind, dtype, (1, 2, size, size), decay), split, device)
+    case = rule_case(split, kind, dtype, (1, 2, size, size), decay)
+    # No piece may fall to a slow kernel, where the whole would not.
+    compare(ranks, RULE, case, split, device, "strict" if dtype == torch.bfloat16 else None)
 
 
 def test_long_shards_without_decay_in_bfloat16(ranks, cuda):

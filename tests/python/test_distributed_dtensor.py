@@ -127,14 +127,14 @@ CASES = {
 }
 
 
-def compare(ranks, op, make, shape, axes, compiled=False):
+def compare(run, op, make, shape, axes, compiled=False):
     arguments = make()
     whole = with_leaves(arguments, torch.float64)
     with deltakern.use_backend("reference"):
         expected = as_tuple(getattr(dk, op)(**whole))
     torch.autograd.backward(expected, [weights(x, seed) for seed, x in enumerate(expected)])
     size = torch.Size(shape).numel()
-    for results, found in ranks.run(size, on_rank, shape, op, arguments, axes, compiled):
+    for results, found in run(size, on_rank, shape, op, arguments, axes, compiled):
         for result, right in zip(results, expected, strict=True):
             assert_close(result, right)
         for name, gradient in zip(floating(arguments), found, strict=True):
@@ -143,11 +143,21 @@ def compare(ranks, op, make, shape, axes, compiled=False):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_results_and_gradients_with_no_collective(ranks, case):
-    compare(ranks, *case)
+    compare(ranks.run, *case)
 
 
-def test_compiled(ranks):
-    compare(ranks, *CASES["rule_heads"], compiled=True)
+def test_compiled(monkeypatch):
+    """On one rank in this process, as each of the others would have to import the compiler."""
+
+    def run_here(_, function, *arguments):
+        return [function(dist.group.WORLD, *arguments)]
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        compare(run_here, "delta_rule", rule, (1,), {TOKENS: [2]}, compiled=True)
+    finally:
+        dist.destroy_process_group()
 
 
 def without_gradients(group, op, arguments, axes):

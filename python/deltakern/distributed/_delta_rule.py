@@ -70,7 +70,7 @@ def delta_rule(
         placed = {"cu_seqlens": plan.local_boundaries(q.device), "state_layout": state_layout}
         start = plan.select(initial_state)
         explain(local.delta_rule, **tokens, **options, **placed, initial_state=start)
-        explain(_summarise, tokens, options)
+        explain(summarise, tokens, options)
 
     others: dict[str, Any] = {"initial_state": initial_state, "final_state": final_state}
     others |= {"state_layout": state_layout, "backward_kernel": backward_kernel}
@@ -101,7 +101,7 @@ def _cut(tokens: Arguments, piece: Piece) -> dict[str, Any]:
     return {name: None if x is None else x[:, piece.tokens] for name, x in tokens.items()}
 
 
-def _summarise(tokens: Arguments, options: Arguments) -> Tensor:
+def summarise(tokens: Arguments, options: Arguments) -> Tensor:
     arguments = {name: x for name, x in {**tokens, **options}.items() if name not in ("q", "scale")}
     return join(*local.delta_rule_summary(**arguments))
 
@@ -115,7 +115,7 @@ def _starting_states(
     with torch.no_grad():
         own = None
         if tail is not None and tail.before:
-            own = _summarise(_cut(tokens, tail), options)
+            own = summarise(_cut(tokens, tail), options)
         elif tail is not None:
             start = None if initial is None else initial[tail.rows]
             _, own = local.delta_rule(**_cut(tokens, tail), **options, initial_state=start)
@@ -132,8 +132,8 @@ def _starting_states(
     return states
 
 
-def _summarise_backwards(tokens: Arguments, options: Arguments, grad_o: Tensor) -> Tensor:
-    """[D | M^T], for a third of the work of a backward pass.
+def summarise_backwards(tokens: Arguments, options: Arguments, grad_o: Tensor) -> Tensor:
+    """[D | M^T], for less than half the work of a backward pass.
 
     From the identity, with nothing written, the final state is M, and each output is the vector r
     with which its token reads S_in. So D is the sum of r grad_o^T over the tokens.
@@ -147,10 +147,19 @@ def _summarise_backwards(tokens: Arguments, options: Arguments, grad_o: Tensor) 
     reads, transition = local.delta_rule(
         **{**tokens, **changes}, **options, initial_state=identity.repeat(batch, heads, 1, 1)
     )
-    _, asked = local.linear_attention(reads, None, grad_o.contiguous())
     assert transition is not None
-    assert asked is not None
-    return join(transition.mT, asked)
+    return join(transition.mT, _sum_of_outer_products(reads, grad_o))
+
+
+def _sum_of_outer_products(left: Tensor, right: Tensor) -> Tensor:
+    """Over the tokens of [B, T, H, *] tensors, in float32 or wider."""
+    if left.is_cuda and left.element_size() == 2 and len(left):
+        pairs = zip(left.permute(0, 2, 3, 1), right.transpose(1, 2), strict=True)
+        return torch.stack([torch.bmm(a, b, out_dtype=torch.float32) for a, b in pairs])
+    # Slower than torch's product, but never in TF32.
+    _, total = local.linear_attention(left, None, right)
+    assert total is not None
+    return total
 
 
 class _ReturnGradients(torch.autograd.Function):
@@ -178,7 +187,7 @@ class _ReturnGradients(torch.autograd.Function):
         own = None
         if head is not None:
             with torch.autocast(grad_o.device.type, enabled=False):
-                own = _summarise_backwards(_cut(tokens, head), options, grad_o[:, head.tokens])
+                own = summarise_backwards(_cut(tokens, head), options, grad_o[:, head.tokens])
             if not head.after:
                 own = compose(own, grad_final[head.rows])
         sources, targets = tail.after if tail else (), head.before if head else ()

@@ -164,12 +164,12 @@ class _Split:
     def _measure(self, axis: str, tensors: dict[str, Any], head_order: str | None) -> int:
         """The size of a divided axis. Each rank checks the whole, so that all refuse alike."""
         parts = math.prod([self._mesh.size(dim) for dim, x in self._divided.items() if x == axis])
-        found = [
-            (name, tensor.shape[index], self._axes(name, tensor)[index].islower())
-            for name, tensor in tensors.items()
-            if (index := self._axes(name, tensor).upper().find(axis)) >= 0
-            and not self._is_shared(name, tensor, index)
-        ]
+        found = []
+        for name, tensor in tensors.items():
+            axes = self._axes(name, tensor)
+            index = axes.upper().find(axis)
+            if index >= 0 and not self._is_shared(name, tensor, index):
+                found.append((name, tensor.shape[index], axes[index].islower()))
         size: int = next((size for _, size, shorter in found if not shorter), found[0][1])
         for name, own, shorter in found:
             # Tiled value heads use key heads of other shards.
