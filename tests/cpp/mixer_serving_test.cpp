@@ -47,6 +47,10 @@ TEST_P(Mixer, Layouts) {
                 prefill_then_decode);
     with_server({.slots = 3, .pool_layout = layout}, prefill_then_decode);
   }
+  for (const int64_t columns : {3, 4}) {
+    with_server({.columns = columns, .slots = 3, .history_layout = Layout::kChannelFirst},
+                prefill_then_decode);
+  }
 }
 
 TEST_P(Mixer, HeadsOfRealModels) {

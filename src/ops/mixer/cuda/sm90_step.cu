@@ -30,6 +30,13 @@ Verdict supports(const Problem& p, const Context& context) {
       !rule.o.has_aligned_rows(3, 8)) {
     return declines("the rows of qkv, z and y are not dense and aligned to 8 bytes");
   }
+  const View<3>& histories = p.conv_state;
+  const bool dense_slots =
+      histories.stride[1] == p.columns && histories.stride[2] == 1 &&
+      View<2>{histories.data, DK_BFLOAT16, {histories.stride[0], 1}}.has_aligned_rows(1, 8);
+  if (!dense_slots && !histories.has_aligned_rows(1, 8)) {
+    return declines("conv_state is not dense in one of the two orders, and aligned to 8 bytes");
+  }
   return portable;
 }
 

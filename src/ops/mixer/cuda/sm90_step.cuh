@@ -138,32 +138,31 @@ class HopperBlock {
     while (true) {
       const Stint s = stint(member_);
       channels_ = {};
-      if (!in_front() ? prepare_back(s)
-                      : (warp_ == kGates ? prepare_gates(s) : prepare_channels(s))) {
-        return;
-      }
+      Gains gains(s, warp_, normalises(s));
+      kSliced ? gains.prefetch(a_) : gains.fetch(a_);
+      const bool right = !in_front() ? prepare_back(s)
+                                     : (warp_ == kGates ? prepare_gates(s) : prepare_channels(s));
+      if (!kSliced) gains.store(a_, shared().tokens[warp_ % kTile].gain);
+      if (right) return;
       find_course();
     }
   }
 
   __device__ __forceinline__ bool prepare_channels(const Stint& s) {
     channels_ = channels(s);
-    const auto prefetch = [&] {
-      channels_.prefetch(s);
-      if (warp_ < s.count) Norm::prefetch(s, warp_);
-    };
-    return attempt(prefetch, [&](bool first) {
-      channels_.fetch(s);
-      if (first) Cluster::template go_ahead<kInOrder>();
-      float squares[kTile] = {};
-      channels_.convolve(s, [&](int t, const Floats& x) {
-        x.store(shared().tokens[t].vectors[warp_] + 4 * cuda::lane_index());
-        squares[t] = x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
-      });
-      cuda::warp_sums<cuda::kWarpSize>(squares);
+    return attempt([&] { channels_.prefetch(s); },
+                   [&](bool first) {
+                     channels_.fetch(s);
+                     if (first) Cluster::template go_ahead<kInOrder>();
+                     float squares[kTile] = {};
+                     channels_.convolve(s, [&](int t, const Floats& x) {
+                       x.store(shared().tokens[t].vectors[warp_] + 4 * cuda::lane_index());
+                       squares[t] = x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
+                     });
+                     cuda::warp_sums<cuda::kWarpSize>(squares);
 #pragma unroll
-      for (int t = 0; t < kTile; ++t) shared().tokens[t].squares[warp_] = squares[t];
-    });
+                     for (int t = 0; t < kTile; ++t) shared().tokens[t].squares[warp_] = squares[t];
+                   });
   }
 
   // A lane takes a token.
@@ -175,7 +174,6 @@ class HopperBlock {
     const auto prefetch = [&] {
       decays.prefetch(a_);
       if (exists) cuda::prefetch_to_l2(beta);
-      if (warp_ < s.count) Norm::prefetch(s, warp_);
     };
     const bool right = attempt(prefetch, [&](bool /*first*/) {
       if (!exists) return;
@@ -230,12 +228,12 @@ class HopperBlock {
 
   __device__ __forceinline__ void run_tile(typename State::Parking& parking) {
     const Stint s = stint(member_);
-    const bool normalises = in_front() && slice() == 0 && warp_ < s.count;
     Cluster::sync_block();
     Cluster::arrive();
     if (!kSliced && in_front()) record(s);
-    Norm norm;
-    if (normalises) kSliced ? norm.fetch(s, warp_) : Norm::prefetch(s, warp_);
+    // A whole head's gains were fetched with the other inputs, and a slice has time for them here.
+    Gains gains(s, warp_, kSliced && normalises(s));
+    gains.fetch(a_);
     if (kHolds && tile_ == 0) {
       state_.fetch({reinterpret_cast<char*>(&shared().staged), sizeof(Staged::pieces[0]), kKeys,
                     source(member_) != nullptr ? State::kBlockColumns : 0});
@@ -248,24 +246,42 @@ class HopperBlock {
     // From here on, all have read what the group shares, and the staged state.
     Cluster::wait();
     if (kSliced && in_front()) record(s);
+    gains.store(a_, shared().tokens[warp_ % kTile].gain);
     if (!kSliced && tile_ == 0 && member_ + 1 < a_.members) fetch_ahead(member_ + 1);
     if (kHolds) run_tokens(s, factors);
     // With a whole head, preparing a tile needs the state's registers.
     if (!kSliced && s.time + kTile < turn_.length) state_.park(parking);
-    if (!kSliced && normalises) norm.fetch(s, warp_);
     if (!kSliced) Cluster::sync_block();
-    if (!normalises) return;
-    if (kSliced && threadIdx.x == 0) {
-      cuda::arrive_expecting(shared().outputs_arrived, s.count * sizeof(Memory::outputs[0]));
+    if (normalises(s)) normalise(s);
+  }
+
+  // A front warp takes a token.
+  __device__ __forceinline__ bool normalises(const Stint& s) const {
+    return in_front() && slice() == 0 && warp_ < s.count;
+  }
+
+  __device__ __forceinline__ void normalise(const Stint& s) const {
+    const int own = 4 * cuda::lane_index();
+    BFloat16* to = own_columns(s, a_.y, warp_);
+    const Floats gain = Floats::load(shared().tokens[warp_].gain + own);
+    if (kSliced) {
+      cuda::Barrier& arrived = shared().outputs_arrived;
+      if (threadIdx.x == 0) cuda::arrive_expecting(arrived, s.count * sizeof(Memory::outputs[0]));
+      arrived.wait(tile_ % 2);
     }
-    norm.store(s, warp_, shared().outputs[warp_], [&] {
-      if (kSliced) shared().outputs_arrived.wait(tile_ % 2);
-    });
+    const Floats o = Floats::load(shared().outputs[warp_] + own);
+    const float factor = a_.norm_factor(o);
+    float y[4];
+#pragma unroll
+    for (int c = 0; c < 4; ++c) y[c] = o[c] * factor * gain[c];
+    Halves::pack(y).store_global(to);
   }
 
   __device__ __forceinline__ void fetch_ahead(int member) const {
     if (in_front()) {
-      if (warp_ == kV) channels(stint(member)).prefetch(stint(member));
+      const Stint s = stint(member);
+      if (warp_ == kV) channels(s).prefetch(s);
+      Gains(s, warp_, normalises(s)).prefetch(a_);
       return;
     }
     stage(source(member));
@@ -355,7 +371,7 @@ class HopperBlock {
     do {
 #pragma unroll 1
       for (int t = warp_; t < turn_.length; t += kTile)
-        Norm::store_zeros({a_, turn_, member_, 0, 0}, t);
+        Halves{}.store_global(own_columns({a_, turn_, member_, 0, 0}, a_.y, t));
     } while (!kSliced && ++member_ < a_.members);
   }
 

@@ -137,17 +137,29 @@ class Channels {
     return *reinterpret_cast<const T*>(from);
   }
 
+  // A pool has its channels dense, or each slot as a whole.
   __device__ __forceinline__ void store_history(const Args& a, int slot) const {
-    char* first = a.conv_state.at(slot, channel_, a.columns - kTaps);
+    auto* first = reinterpret_cast<BFloat16*>(a.conv_state.at(slot, channel_));
+    if (a.conv_state.stride[1] != sizeof(BFloat16)) {
+      return a.columns == kTaps ? store_rows<kTaps>(first) : store_rows<kTaps - 1>(first);
+    }
 #pragma unroll
     for (int i = 0; i < kTaps; ++i) {
-      if (i == 0 && a.columns < kTaps) continue;
-      char* column = cuda::advance(first, i, a.conv_state.stride[2]);
+      const int column = a.columns - kTaps + i;
+      if (column >= 0)
+        inputs_[i].store_global(cuda::advance(first, column, a.conv_state.stride[2]));
+    }
+  }
+
+  template <int kColumns>
+  __device__ __forceinline__ void store_rows(BFloat16* to) const {
+    const auto bits = [&](int element) {
+      const int c = element / kColumns;
+      return inputs_[kTaps - kColumns + element % kColumns].words[c / 2] >> (c % 2 * 16) & 0xffffU;
+    };
 #pragma unroll
-      for (int c = 0; c < 4; ++c) {
-        *reinterpret_cast<uint16_t*>(cuda::advance(column, c, a.conv_state.stride[1])) =
-            static_cast<uint16_t>(inputs_[i].words[c / 2] >> (c % 2 * 16));
-      }
+    for (int e = 0; e < 4 * kColumns; e += 4) {
+      Halves{{bits(e) | bits(e + 1) << 16U, bits(e + 2) | bits(e + 3) << 16U}}.store_global(to + e);
     }
   }
 
@@ -209,54 +221,49 @@ class Decays {
   uint32_t raw_[kTile], bias_bits_, a_log_bits_;
 };
 
-// The gated norm of a warp's token, with four columns in each lane.
-class Norm {
+// A lane's four columns of token t in z or y.
+__device__ __forceinline__ BFloat16* own_columns(const Stint& s, const cuda::Operand<4>& tensor,
+                                                 int t) {
+  return reinterpret_cast<BFloat16*>(s.at(tensor, t, s.a.head(s.member))) + 4 * cuda::lane_index();
+}
+
+// The factors of the gated norm that do not depend on o, for a warp's token if it is `wanted`.
+class Gains {
  public:
-  static __device__ __forceinline__ void prefetch(const Stint& s, int t) {
-    cuda::prefetch_to_l2(own(s, s.a.z, t));
-    if (s.a.norm_dtype != 0) cuda::prefetch_to_l2(s.a.norm_weight.at(4 * cuda::lane_index()));
+  __device__ __forceinline__ Gains(const Stint& s, int t, bool wanted)
+      : wanted_(wanted),
+        z_(own_columns(s, s.a.z, t)),
+        weights_(s.a.norm_weight.at(4 * cuda::lane_index())) {}
+
+  __device__ __forceinline__ void prefetch(const Args& a) const {
+    if (wanted_) cuda::prefetch_to_l2(z_);
+    if (wanted_ && a.norm_dtype != 0) cuda::prefetch_to_l2(weights_);
   }
 
-  __device__ __forceinline__ void fetch(const Stint& s, int t) {
-    const Args& a = s.a;
-    z_ = Halves::load(own(s, a.z, t));
-    const char* weights = a.norm_weight.at(4 * cuda::lane_index());
+  __device__ __forceinline__ void fetch(const Args& a) {
+    if (!wanted_) return;
+    z_bits_ = Halves::load(z_);
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      weights_[c] =
-          a.norm_dtype != 0 ? cuda::fetch(a.norm_dtype, weights + c * a.norm_weight.outer) : 0;
+      if (a.norm_dtype != 0)
+        weight_bits_[c] = cuda::fetch(a.norm_dtype, weights_ + c * a.norm_weight.outer);
     }
   }
 
-  // `wait()` returns once `outputs` has the token's row of o.
-  template <class Wait>
-  __device__ __forceinline__ void store(const Stint& s, int t, const float* outputs,
-                                        const Wait& wait) const {
-    BFloat16* to = own(s, s.a.y, t);
-    float y[4];
+  __device__ __forceinline__ void store(const Args& a, float* row) const {
+    if (!wanted_) return;
+    float gains[4];
 #pragma unroll
-    for (int c = 0; c < 4; ++c) y[c] = s.a.gain(weights_[c], z_[c]);
-    wait();
-    const Floats o = Floats::load(outputs + 4 * cuda::lane_index());
-    const float factor = s.a.norm_factor(o);
-#pragma unroll
-    for (int c = 0; c < 4; ++c) y[c] *= o[c] * factor;
-    Halves::pack(y).store_global(to);
-  }
-
-  static __device__ __forceinline__ void store_zeros(const Stint& s, int t) {
-    Halves{}.store_global(own(s, s.a.y, t));
+    for (int c = 0; c < 4; ++c) gains[c] = a.gain(weight_bits_[c], z_bits_[c]);
+    Floats::pack(gains).store(row + 4 * cuda::lane_index());
   }
 
  private:
-  static __device__ __forceinline__ BFloat16* own(const Stint& s, const cuda::Operand<4>& tensor,
-                                                  int t) {
-    return reinterpret_cast<BFloat16*>(s.at(tensor, t, s.a.head(s.member))) +
-           4 * cuda::lane_index();
-  }
-
-  Halves z_ = {};
-  uint32_t weights_[4] = {};
+  bool wanted_;
+  const BFloat16* z_;
+  const char* weights_;
+  Halves z_bits_ = {};
+  uint32_t weight_bits_[4] = {};
 };
 
 }  // namespace dk::mixer::step

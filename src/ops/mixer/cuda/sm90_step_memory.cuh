@@ -39,7 +39,7 @@ struct HopperShared {
   // Its size puts the same key of neighbouring tokens in different banks.
   struct alignas(32) Token {
     float vectors[3][kKeys];  // q, k and v
-    float decay[kKeys];
+    float decay[kKeys], gain[kValues];
     float squares[3];  // The sum of each vector's
     float beta;
   };

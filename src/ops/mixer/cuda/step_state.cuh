@@ -6,6 +6,7 @@
 
 #include "ops/mixer/cuda/step_args.cuh"
 #include "platform/cuda/ptx_once.cuh"
+#include "platform/cuda/ptx_sm90.cuh"
 
 namespace dk::mixer::step {
 
@@ -152,8 +153,11 @@ class StateTile {
   static constexpr int kQuads = kRuns * 4;
   static constexpr int kLaneStride = kKeysDense ? 1 : kColumnLanes;
 
+  // Pinned, so that what follows from it is not kept in registers across the caller's loops.
   static __device__ __forceinline__ int thread() {
-    return static_cast<int>(threadIdx.x % kHolders);
+    uint32_t index = threadIdx.x;
+    if (kHolders == kThreads) cuda::pin(index);
+    return static_cast<int>(index % kHolders);
   }
   static __device__ __forceinline__ int key_lane() { return thread() / kLaneStride % kKeyLanes; }
   static __device__ __forceinline__ int first_key(int run) {
