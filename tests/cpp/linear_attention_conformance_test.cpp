@@ -277,8 +277,8 @@ TEST_P(LinearAttention, ManyChunksOfManyOrFewHeads) {
   check_case({DK_BFLOAT16, 8, 8, {.tokens = small() ? 260 : 1300}, small() ? 1 : 24});
   if (small()) return;
   check_case({DK_BFLOAT16, 16, 72, Batch::packed({700, 1, 0, 130, 300}), 6});
-  check_case({DK_BFLOAT16, 16, 72, {.rows = 3, .tokens = 300, .states = States::kInPlace}, 50});
-  check_case(as_dragon({DK_BFLOAT16, 136, 136, {.rows = 12, .tokens = 260}, 3}));
+  check_case({DK_BFLOAT16, 8, 72, {.rows = 3, .tokens = 300, .states = States::kInPlace}, 25});
+  check_case(as_dragon({DK_BFLOAT16, 136, 8, {.rows = 16, .tokens = 260}, 3}));
 }
 
 TEST_P(LinearAttention, RandomMixes) {

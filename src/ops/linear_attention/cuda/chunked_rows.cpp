@@ -24,7 +24,7 @@ cuda::BoxedTensor boxed(const Problem& p, const View<4>& view, int64_t heads, in
 int64_t value_heads(const Problem& p) { return p.shared_value ? 1 : p.heads; }
 
 // Into how many pieces one kernel that scans and attends cuts each sequence, or 0 for two kernels.
-// One moves half the bytes, but its outputs are serial too.
+// One moves half the bytes, but without pieces a call of few heads would leave most SMs idle.
 int count_pieces(const Build& build, const Problem& p, const Context& context) {
   if (build.scan_and_attend == nullptr || p.key_dim > build.chunk) return 0;
   if (p.sequences.tokens <= int64_t{2} * build.chunk) return 1;
@@ -33,7 +33,7 @@ int count_pieces(const Build& build, const Problem& p, const Context& context) {
   const int64_t room = cuda::device_info(context.device.index).multiprocessors / blocks;
   // The last piece could replace the state before the first has read it.
   if (p.final_state && p.final_state.data == p.initial_state.data) return room < 3 ? 1 : 0;
-  return room > 6 ? 0 : static_cast<int>(std::clamp<int64_t>(room, 1, Pieces::kMost));
+  return static_cast<int>(std::clamp<int64_t>(room, 1, Pieces::kMost));
 }
 
 template <const Build& kBuild>

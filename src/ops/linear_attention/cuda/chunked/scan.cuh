@@ -64,8 +64,9 @@ class ScanProgram {
   }
 
   static __device__ __forceinline__ Request request(const Job& job, const Step& step, int i) {
-    if (i == key_panels(step))
+    if (i == key_panels(step)) {
       return Request::tokens(job, step, step.reverse ? kGradO : kV, step.value);
+    }
     if (attends(step)) return Request::one_of_pair(job, step, i % 2 == 1, i / 2 * kPanelColumns);
     return Request::tokens(job, step, step.reverse ? kQ : kK, step.key + i * kPanelColumns);
   }
