@@ -10,7 +10,8 @@ namespace {
 
 // Scores cost in proportion to a chunk's length, and states in inverse proportion.
 int chunk_size(const Problem& p) {
-  const auto balanced = round_up<int64_t>(4 * lesser(p.key_dim, p.value_dim), kTileRows);
+  const auto [narrower, wider] = std::minmax(p.key_dim, p.value_dim);
+  const auto balanced = round_up<int64_t>(lesser(4 * narrower, 2 * wider), kTileRows);
   const auto whole = round_up<int64_t>(greater<int64_t>(p.sequences.tokens, 1), kSide);
   return static_cast<int>(std::min({balanced, whole, int64_t{kMostChunkTokens}}));
 }
