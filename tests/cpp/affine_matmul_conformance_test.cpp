@@ -158,6 +158,13 @@ TEST_P(AffineMatmul, SizesAroundTiles) {
   }
 }
 
+// A CPU reads these in vectors, the last of which overlaps the one before.
+TEST_P(AffineMatmul, BFloat16ScalesThatDoNotFillVectors) {
+  for (const int32_t bits : {4, 8}) {
+    check({DK_FLOAT32, bits, 32, 1, 5, 19 * int64_t{32}, DK_BFLOAT16});
+  }
+}
+
 TEST_P(AffineMatmul, LongRows) { check({.tokens = 2, .depth = 4160}); }
 
 TEST_P(AffineMatmul, MixedDtypes) {

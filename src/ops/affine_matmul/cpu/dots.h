@@ -15,9 +15,10 @@ struct Operands {
   const float* x;  // Zero past its end, up to a whole step.
 
   // For codes only.
-  const void* scales[kDotRows];  // Each is padded by zeros to `padded_groups`.
+  const void* scales[kDotRows];
   const void* biases[kDotRows];
   bool groups_are_bfloat16;  // Else float
+  int64_t groups;            // In each of those rows: at least kLanes
   int64_t padded_groups;     // To whole vectors
   int group_shift;
   float* factors;  // Scratch for two rows of groups and one more vector
@@ -25,11 +26,42 @@ struct Operands {
 
 using Dot = void (*)(const Operands& operands, float* sums);
 
-// Rows usually follow each other, and memory is faster in one stream than in one for each row.
-template <int64_t kBytes>
-DK_INLINE void prefetch_in_order(const void* base, int64_t from) {
-  DK_UNROLL for (int64_t at = 0; at < kBytes; at += kCacheLine) prefetch(base, from + at);
-}
+// Prefetches codes in the order of memory, as rows usually follow each other. A Xeon reads a third
+// faster from four pages at a time. Zen 3 is bound by instructions, and those of that order cost it
+// a tenth.
+class CodeStream {
+ public:
+  DK_INLINE CodeStream(const void* row, int64_t ahead) : row_(row), ahead_(ahead) {
+    if (!kByPages) return;
+    // Has a later page's address translated, and starts the hardware's own prefetcher there.
+    const uintptr_t page = (reinterpret_cast<uintptr_t>(row) + 4 * kBlock) / kPage * kPage;
+    prefetch(nullptr, static_cast<int64_t>(page));
+    prefetch(nullptr, static_cast<int64_t>(page + kCacheLine));
+  }
+
+  // For the step that leaves `done` bytes behind, and takes a vector from each of two rows.
+  DK_INLINE void step(int64_t done) const {
+    DK_UNROLL for (int64_t at = 0; at < 2 * int64_t{sizeof(Words)}; at += kCacheLine) {
+      if constexpr (kByPages) {
+        const uintptr_t next = reinterpret_cast<uintptr_t>(row_) + done + at + 2 * kBlock;
+        const uintptr_t line = next % kBlock / kCacheLine;
+        const uintptr_t offset = line % kPages * kPage + line / kPages * kCacheLine;
+        prefetch(nullptr, static_cast<int64_t>(next / kBlock * kBlock + offset));
+      } else {
+        prefetch(row_, ahead_ + done + at);
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kByPages = kLanes == 16;
+  static constexpr uintptr_t kPage = 4096;
+  static constexpr uintptr_t kPages = 4;
+  static constexpr uintptr_t kBlock = kPages * kPage;
+
+  const void* row_;
+  int64_t ahead_;
+};
 
 DK_INLINE void store_pair(Sums pair, float* to) {
   to[0] = pair.first;
@@ -113,26 +145,30 @@ struct Codes {
 
   // Each lane's group, counted from the step's first.
   static DK_INLINE Ints lane_groups(int group_shift) {
-    Ints first;
-    DK_UNROLL for (int lane = 0; lane < kLanes; ++lane) first[lane] = lane * kPerWord;
-    return first >> group_shift;
+    return lane_numbers() * kPerWord >> group_shift;
   }
 
   // Adds the second term of two rows' weights, and leaves scale * unit in `factors`.
   template <class T>
   static DK_INLINE void add_middles(const Operands& o, int first, Floats (&totals)[2]) {
-    const int64_t groups = o.padded_groups;
-    for (int64_t group = 0; group < groups; group += kLanes) {
-      const Floats sums = load(o.x + group);
-      const Floats units = load(o.x + groups + group);
+    const int64_t padded = o.padded_groups;
+    const auto add = [&](int64_t group, Floats sums) __attribute__((always_inline)) {
+      const Floats units = load(o.x + padded + group);
       DK_UNROLL for (int i = 0; i < 2; ++i) {
         const Floats scale = load(static_cast<const T*>(o.scales[first + i]) + group);
         const Floats bias = load(static_cast<const T*>(o.biases[first + i]) + group);
         const Floats middle = multiply_add(scale, broadcast(Steps::kMiddle), bias);
         totals[i] = multiply_add(middle, sums, totals[i]);
-        store(o.factors + i * groups + group, scale * units);
+        store(o.factors + i * padded + group, scale * units);
       }
-    }
+    };
+    const int64_t last = o.groups - kLanes;
+    for (int64_t group = 0; group <= last; group += kLanes) add(group, load(o.x + group));
+    if (o.groups == padded) return;
+    // The last vector overlaps the one before.
+    DK_UNROLL for (int i = 1; i <= 2; ++i) store(o.factors + i * padded - kLanes, Floats{});
+    const auto repeated = static_cast<int32_t>(padded - o.groups);
+    add(last, lane_numbers() < repeated ? Floats{} : load(o.x + last));
   }
 
   // Two rows at a time ran faster than one or four, on Zen 3.
@@ -159,10 +195,10 @@ struct Codes {
 
     const uint32_t* rows[] = {static_cast<const uint32_t*>(o.rows[first]),
                               static_cast<const uint32_t*>(o.rows[first + 1])};
-    const int64_t ahead = o.ahead;
+    const CodeStream stream(rows[0], o.ahead);
     const int64_t whole = o.length / kLanes * kLanes;
     _Pragma("GCC unroll 2") for (int64_t word = 0; word < whole; word += kLanes) {
-      prefetch_in_order<2 * sizeof(Words)>(rows[0], ahead + 2 * word * 4);
+      stream.step(2 * word * 4);
       step(word, {load_once<Words>(rows[0] + word), load_once<Words>(rows[1] + word)});
     }
     if (!kOneGroup && whole < o.length) {

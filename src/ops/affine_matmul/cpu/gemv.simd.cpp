@@ -86,7 +86,7 @@ class Task {
  private:
   // The usual scales and biases. Others are converted first.
   [[nodiscard]] bool is_usable_in_place(const View<2>& view) const {
-    return view.dtype == DK_BFLOAT16 && view.stride[1] == 1 && p_.groups() == padded_groups_;
+    return view.dtype == DK_BFLOAT16 && view.stride[1] == 1 && p_.groups() >= kLanes;
   }
 
   void load_token(int64_t token, float* to) const {
@@ -103,6 +103,7 @@ class Task {
                          .ahead = method_.staged ? 0 : kDotRows * row_bytes,
                          .x = x_,
                          .groups_are_bfloat16 = groups_in_place_,
+                         .groups = groups_in_place_ ? p_.groups() : padded_groups_,
                          .padded_groups = padded_groups_,
                          .group_shift = p_.group_shift,
                          .factors = factors_};

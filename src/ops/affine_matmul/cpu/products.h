@@ -31,6 +31,12 @@ DK_INLINE cpu::Tile matrix(const View<2>& view, int64_t rows, int64_t columns) {
   return cpu::tile_at(view, 0, {rows, view.stride[0]}, {columns, view.stride[1]});
 }
 
+DK_INLINE Ints lane_numbers() {
+  Ints numbers;
+  DK_UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
 // x[index[lane]] in each lane.
 template <class Vector>
 DK_INLINE Vector permute(Vector x, Ints index) {

@@ -11,9 +11,7 @@ constexpr int64_t kMostWords = kStripColumns / 4 + kLanes;  // The last load run
 class Fields {
  public:
   DK_INLINE Fields(int bits, int first_code) : mask_((1U << bits) - 1) {
-    Ints start;
-    DK_UNROLL for (int lane = 0; lane < kLanes; ++lane) start[lane] = lane;
-    start = (start + first_code) * bits;
+    const Ints start = (lane_numbers() + first_code) * bits;
     word_ = start >> 5;
     down_ = bit_cast<Words>(start) & 31U;
   }
