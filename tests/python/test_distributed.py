@@ -285,7 +285,7 @@ def through_nccl(_, backend, check, op, arguments):
         out.sum().backward()
         # With one rank no op sends anything, so this rank sends to itself.
         copy = torch.empty_like(out)
-        plan.transport.exchange((out.detach(), 0), (copy, 0))
+        plan._layout.transport.exchange((out.detach(), 0), (copy, 0))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     copy = copy.cpu()

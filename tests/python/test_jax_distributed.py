@@ -11,7 +11,18 @@ import torch
 import deltakern
 import deltakern.distributed
 import deltakern.torch
-from jax_cases import BF16, LIMITS, Random, assert_close, integers, is_floating, jax, to_torch
+from jax_cases import (
+    BF16,
+    LIMITS,
+    Random,
+    assert_close,
+    assert_trees_close,
+    dk,
+    integers,
+    is_floating,
+    jax,
+    to_torch,
+)
 from splits import PER_TOKEN, SPLITS, random_split
 
 parallel = pytest.importorskip("deltakern.jax.distributed")
@@ -135,6 +146,28 @@ def test_raw_gates_and_options(kernel):
 def test_one_device(jax_device, op):
     platform = "cpu" if jax_device.platform == "cpu" else "cuda"
     compare(op, CASES[op](1, 40, 4), [([40], SPLITS["packed"][1])], platform=platform)
+
+
+def test_both_ops_under_remat_with_the_batch_sharded_too():
+    inputs = Random().rule(tokens=10, sizes=(2, 2, 16, 16))
+    weight = Random().normal(32, 4)
+
+    def loss(module, inputs, weight, **plan):
+        v, _ = module.causal_conv1d(inputs["v"].reshape(*inputs["v"].shape[:2], 32), weight, **plan)
+        o, _ = module.delta_rule(**inputs | {"v": v.reshape(inputs["v"].shape)}, **plan)
+        return jax.numpy.square(o).sum()
+
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("rows", "tokens"))
+
+    @jax.shard_map(mesh=mesh, in_specs=(P("rows", "tokens"), P()), out_specs=P())
+    def split(*arguments):
+        layer = functools.partial(loss, parallel, plan=parallel.SequencePlan(5, axis_name="tokens"))
+        return jax.lax.psum(jax.checkpoint(layer)(*arguments), mesh.axis_names)
+
+    found, expected = (
+        jax.jit(jax.grad(f, (0, 1)))(inputs, weight) for f in (split, functools.partial(loss, dk))
+    )
+    assert_trees_close(found, expected, 1e-4)
 
 
 @pytest.mark.parametrize("op", CASES)

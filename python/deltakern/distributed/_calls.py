@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from deltakern.distributed._layout import Layout
 from deltakern.distributed._plan import SequencePlan
 from deltakern.torch._dtensor import is_dtensor
 
@@ -33,43 +34,46 @@ def begin(
     plan: SequencePlan,
     tokens: Arguments,
     others: Arguments,
-    rehearse: Callable[[], object],
-) -> None:
+    rehearse: Callable[[Layout], object],
+) -> Layout:
     """Checks a call. `tokens` are its [B, T, ...] arguments, and `rehearse` raises as it would."""
     if not isinstance(plan, SequencePlan):
         raise TypeError(f"{op}: plan: expected a SequencePlan, got {type(plan).__name__}")
+    layout = plan._layout
     first_name, first = next(iter(tokens.items()))
 
     def inspect() -> dict[str, object]:
-        _check_against_plan(op, plan, first_name, first, others)
+        _check_against_plan(op, layout, first_name, first, others)
         with torch.no_grad():
-            rehearse()
+            rehearse(layout)
         device = first.device.type
         return {
-            "plan": plan.fingerprint,
+            "plan": layout.fingerprint,
             "device": device,
             "autocast": torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
             **{name: _describe(value, per_token=True) for name, value in tokens.items()},
             **{name: _describe(value, per_token=False) for name, value in others.items()},
         }
 
-    if plan.check:
-        plan.transport.agree(op, inspect)
+    if plan._check:
+        layout.transport.agree(op, inspect)
     else:
         inspect()
-    plan.transport.connect(first.device)
+    layout.transport.connect(first.device)
+    return layout
 
 
 def _check_against_plan(
-    op: str, plan: SequencePlan, name: str, first: object, others: Arguments
+    op: str, layout: Layout, name: str, first: object, others: Arguments
 ) -> None:
     if not isinstance(first, Tensor) or is_dtensor(first):
         raise TypeError(f"{op}: {name}: expected this rank's tensor, got {type(first).__name__}")
-    if first.ndim < 2 or first.shape[1] != plan.tokens:
+    if first.ndim < 2 or first.shape[1] != layout.tokens:
         raise ValueError(
-            f"{op}: {name}: expected the plan's {plan.tokens} tokens, got shape {list(first.shape)}"
+            f"{op}: {name}: expected the plan's {layout.tokens} tokens, "
+            f"got shape {list(first.shape)}"
         )
-    if not plan.transport.carries(first.device):
+    if not layout.transport.carries(first.device):
         raise ValueError(
             f"{op}: {name}: expected a device that the group serves, got {first.device}"
         )
@@ -79,7 +83,7 @@ def _check_against_plan(
         return
     if not isinstance(state, Tensor):
         raise TypeError(f"{op}: initial_state: expected a tensor, got {type(state).__name__}")
-    if state.shape[:1] != (count := plan.count(len(first)),):
+    if state.shape[:1] != (count := layout.count(len(first)),):
         raise ValueError(
             f"{op}: initial_state: expected a row for each of the {count} sequences of all ranks, "
             f"got shape {list(state.shape)}"

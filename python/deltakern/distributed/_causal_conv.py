@@ -9,7 +9,8 @@ from torch.autograd.function import once_differentiable
 import deltakern.torch as local
 from deltakern._kernels import explain
 from deltakern.distributed._calls import begin, uncompiled
-from deltakern.distributed._plan import Piece, SequencePlan
+from deltakern.distributed._layout import Layout, Piece
+from deltakern.distributed._plan import SequencePlan
 from deltakern.torch._causal_conv import _OPERATION
 from deltakern.torch._native_op import Tensors, wide_dtype
 
@@ -38,33 +39,35 @@ def causal_conv1d(
     options: dict[str, Any] = {"weight": weight, "bias": bias, "activation": activation}
     options |= {"final_state": final_state, "kernel": kernel, "backward_kernel": backward_kernel}
 
-    def run(x: Tensor, states: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        boundaries = plan.local_boundaries(x.device)
+    def run(layout: Layout, x: Tensor, states: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        boundaries = layout.local_boundaries(x.device)
         return local.causal_conv1d(
             x, **options, residual=residual, cu_seqlens=boundaries, initial_state=states
         )
 
-    def rehearse() -> None:
+    def rehearse(layout: Layout) -> None:
         if weight is None:
             raise TypeError("causal_conv: weight: expected a tensor, got None")
-        explain(run, x, plan.select(initial_state))
+        explain(run, layout, x, layout.select(initial_state))
 
     tokens = {"x": x, "residual": residual}
-    begin("causal_conv", plan, tokens, options | {"initial_state": initial_state}, rehearse)
+    layout = begin(
+        "causal_conv", plan, tokens, options | {"initial_state": initial_state}, rehearse
+    )
 
     cast, *_ = _OPERATION.cast((x, weight, bias, residual), (None,))
     assert cast is not None
-    states = plan.select(initial_state)
+    states = layout.select(initial_state)
     dtype = cast.dtype if states is None else states.dtype
     shape = (x.shape[2], weight.shape[1] - 1 if states is None else states.shape[2])
-    if (plan.head is not None or plan.tail is not None) and shape[1]:
+    if (layout.head is not None or layout.tail is not None) and shape[1]:
         # Wide, so that neither a halo nor its gradient is rounded on the way.
         wide = torch.promote_types(dtype, wide_dtype(cast))
         if states is None:
-            states = x.new_zeros((len(plan.rows(len(x))), *shape), dtype=wide)
-        cast, states = _Halo.apply(cast, states.to(wide), plan)
-    y, final = run(cast, states)
-    return y, None if final is None else plan.spread(final.to(dtype))
+            states = x.new_zeros((len(layout.rows(len(x))), *shape), dtype=wide)
+        cast, states = _Halo.apply(cast, states.to(wide), layout)
+    y, final = run(layout, cast, states)
+    return y, None if final is None else layout.spread(final.to(dtype))
 
 
 def _newest(tail: Piece, columns: int) -> slice:
@@ -84,37 +87,37 @@ class _Halo(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, states: Tensor, plan: SequencePlan) -> Tensors:
-        ctx.plan = plan
-        head, tail, columns = plan.head, plan.tail, states.shape[2]
+    def forward(ctx: Any, x: Tensor, states: Tensor, layout: Layout) -> Tensors:
+        ctx.layout = layout
+        head, tail, columns = layout.head, layout.tail, states.shape[2]
         states = states.clone(memory_format=torch.contiguous_format)
         send = None
         receive = None if head is None else (states[head.rows], head.before[0])
         if _is_relay(tail, columns):
-            plan.transport.exchange(None, receive)
+            layout.transport.exchange(None, receive)
             receive = None
         if tail is not None:
             history = torch.cat([states[tail.rows], x[:, _newest(tail, columns)].mT], dim=2)
             send = (history[..., -columns:], tail.after[0])
-        plan.transport.exchange(send, receive)
+        layout.transport.exchange(send, receive)
         return x.detach(), states
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_x: Tensor, grad_states: Tensor) -> Tensors:
-        plan: SequencePlan = ctx.plan
-        head, tail, columns = plan.head, plan.tail, grad_states.shape[2]
+        layout: Layout = ctx.layout
+        head, tail, columns = layout.head, layout.tail, grad_states.shape[2]
         send = None if head is None else (grad_states[head.rows], head.before[0])
         if tail is not None:
             relay = _is_relay(tail, columns)
             grad_halo = grad_states.new_empty(grad_states[tail.rows].shape)
-            plan.transport.exchange(None if relay else send, (grad_halo, tail.after[0]))
+            layout.transport.exchange(None if relay else send, (grad_halo, tail.after[0]))
             send = send if relay else None
             newest = _newest(tail, columns)
             count = newest.stop - newest.start
             grad_x[:, newest] += grad_halo[..., columns - count :].mT
             grad_states[tail.rows, :, count:] += grad_halo[..., : columns - count]
-        plan.transport.exchange(send, None)
+        layout.transport.exchange(send, None)
         if head is not None:
             grad_states[head.rows] = 0
         return grad_x, grad_states, None

@@ -14,7 +14,8 @@ from torch.autograd.function import once_differentiable
 import deltakern.torch as local
 from deltakern._kernels import explain
 from deltakern.distributed._calls import Arguments, begin, uncompiled
-from deltakern.distributed._plan import Piece, SequencePlan
+from deltakern.distributed._layout import Layout, Piece
+from deltakern.distributed._plan import SequencePlan
 from deltakern.distributed._scan import compose, join, scan
 from deltakern.torch._delta_rule import _OPERATION
 from deltakern.torch._native_op import Tensors, wide_dtype
@@ -66,35 +67,35 @@ def delta_rule(
     }
     # fmt: on
 
-    def rehearse() -> None:
-        placed = {"cu_seqlens": plan.local_boundaries(q.device), "state_layout": state_layout}
-        start = plan.select(initial_state)
+    def rehearse(layout: Layout) -> None:
+        placed = {"cu_seqlens": layout.local_boundaries(q.device), "state_layout": state_layout}
+        start = layout.select(initial_state)
         explain(local.delta_rule, **tokens, **options, **placed, initial_state=start)
         explain(summarise, tokens, options)
 
     others: dict[str, Any] = {"initial_state": initial_state, "final_state": final_state}
     others |= {"state_layout": state_layout, "backward_kernel": backward_kernel}
-    begin("delta_rule", plan, tokens, options | others, rehearse)
+    layout = begin("delta_rule", plan, tokens, options | others, rehearse)
 
     tokens |= dict(zip("qkv", _OPERATION.cast((q, k, v), (None,)), strict=True))
-    states = plan.select(initial_state)
+    states = layout.select(initial_state)
     if states is not None and state_layout == "vk":
         states = states.mT
-    if plan.head is not None or plan.tail is not None:
-        states = _starting_states(plan, tokens, options, states)
+    if layout.head is not None or layout.tail is not None:
+        states = _starting_states(layout, tokens, options, states)
     o, final = local.delta_rule(
         **tokens,
         **options,
-        cu_seqlens=plan.local_boundaries(q.device),
+        cu_seqlens=layout.local_boundaries(q.device),
         initial_state=None if states is None else states.contiguous(),
         backward_kernel=backward_kernel,
     )
     assert final is not None
-    if o.requires_grad and (plan.head is not None or plan.tail is not None):
-        o, final = _ReturnGradients.apply(o, final, plan, tokens | options)
+    if o.requires_grad and (layout.head is not None or layout.tail is not None):
+        o, final = _ReturnGradients.apply(o, final, layout, tokens | options)
     if not final_state:
         return o, None
-    return o, plan.spread(final.mT if state_layout == "vk" else final)
+    return o, layout.spread(final.mT if state_layout == "vk" else final)
 
 
 def _cut(tokens: Arguments, piece: Piece) -> dict[str, Any]:
@@ -107,10 +108,10 @@ def summarise(tokens: Arguments, options: Arguments) -> Tensor:
 
 
 def _starting_states(
-    plan: SequencePlan, tokens: Arguments, options: Arguments, initial: Tensor | None
+    layout: Layout, tokens: Arguments, options: Arguments, initial: Tensor | None
 ) -> Tensor | None:
     """`initial` with the state from earlier ranks put in. That row's gradient goes nowhere."""
-    head, tail, k, v = plan.head, plan.tail, tokens["k"], tokens["v"]
+    head, tail, k, v = layout.head, layout.tail, tokens["k"], tokens["v"]
     matrices = (v.shape[2], k.shape[3], v.shape[3])
     with torch.no_grad():
         own = None
@@ -121,11 +122,11 @@ def _starting_states(
             _, own = local.delta_rule(**_cut(tokens, tail), **options, initial_state=start)
         like = k.new_empty((len(k), *matrices), dtype=wide_dtype(k))
         sources, targets = head.before if head else (), tail.after if tail else ()
-        incoming = scan(plan.transport, own, sources, targets, like)
+        incoming = scan(layout.transport, own, sources, targets, like)
     if head is None or incoming is None:
         return initial
     if initial is None:
-        states = incoming.new_zeros((len(plan.rows(len(k))), *matrices))
+        states = incoming.new_zeros((len(layout.rows(len(k))), *matrices))
     else:
         states = initial.to(incoming.dtype, copy=True)
     states[head.rows] = incoming
@@ -167,11 +168,11 @@ class _ReturnGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, o: Tensor, final: Tensor, plan: SequencePlan, arguments: Arguments
+        ctx: Any, o: Tensor, final: Tensor, layout: Layout, arguments: Arguments
     ) -> Tensors:
         tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
         ctx.save_for_backward(*(tensor.detach() for tensor in tensors.values()))
-        ctx.plan, ctx.names = plan, tuple(tensors)
+        ctx.layout, ctx.names = layout, tuple(tensors)
         ctx.arguments = {name: x for name, x in arguments.items() if name not in tensors}
         return o.detach(), final.detach()
 
@@ -183,7 +184,7 @@ class _ReturnGradients(torch.autograd.Function):
         tokens = {
             name: options.pop(name) for name in ("q", "k", "v", "g", "beta", "erase", "write")
         }
-        head, tail = ctx.plan.head, ctx.plan.tail
+        head, tail = ctx.layout.head, ctx.layout.tail
         own = None
         if head is not None:
             with torch.autocast(grad_o.device.type, enabled=False):
@@ -191,7 +192,7 @@ class _ReturnGradients(torch.autograd.Function):
             if not head.after:
                 own = compose(own, grad_final[head.rows])
         sources, targets = tail.after if tail else (), head.before if head else ()
-        incoming = scan(ctx.plan.transport, own, sources, targets, grad_final[: len(grad_o)])
+        incoming = scan(ctx.layout.transport, own, sources, targets, grad_final[: len(grad_o)])
         if incoming is not None:
             grad_final = grad_final.clone()
             grad_final[tail.rows] = incoming

@@ -12,7 +12,8 @@ from jax import Array
 import deltakern.jax as local
 from deltakern.jax._call import wide_dtype
 from deltakern.jax._causal_conv import CONV
-from deltakern.jax.distributed._plan import SequencePlan, check_call, starting_states
+from deltakern.jax.distributed._layout import starting_states
+from deltakern.jax.distributed._plan import SequencePlan, begin
 from deltakern.jax.distributed._scan import Summary, scan
 
 
@@ -34,9 +35,9 @@ def causal_conv1d(
     Returns:
         y for this device's tokens, and the final state or None, as from `delta_rule`.
     """
-    check_call("causal_conv", plan, final_state)
+    layout = begin("causal_conv", plan, final_state)
     x, weight = CONV.array("x", x), CONV.array("weight", weight)
-    boundaries, head, tail = plan.fit("causal_conv", x)
+    boundaries, head, tail = layout.fit("causal_conv", x)
     run = functools.partial(
         local.causal_conv1d,
         x,
@@ -55,16 +56,16 @@ def causal_conv1d(
 
     columns = states.shape[2]
     if x.shape[1] and columns:
-        begin, end = (0, x.shape[1]) if tail.tokens is None else tail.tokens
-        positions = end - columns + jnp.arange(columns)
-        newest = jnp.where(positions >= begin, jnp.take(x, positions, 1, mode="clip").mT, 0)
-        own = jnp.asarray(end - begin), newest.astype(states.dtype)
-        start = jnp.where(tail.before == 0, tail.take(states), 0)
-        own = _compose(own, (jnp.zeros_like(own[0]), start))
-        incoming = scan(plan.axis_name, _compose, own, tail.before > 0, head.before)
+        start, stop = (0, x.shape[1]) if tail.tokens is None else tail.tokens
+        positions = stop - columns + jnp.arange(columns)
+        newest = jnp.where(positions >= start, jnp.take(x, positions, 1, mode="clip").mT, 0)
+        own = jnp.asarray(stop - start), newest.astype(states.dtype)
+        initial = jnp.where(tail.before == 0, tail.take(states), 0)
+        own = _compose(own, (jnp.zeros_like(own[0]), initial))
+        incoming = scan(layout.axis_name, _compose, own, tail.before > 0, head.before)
         states = head.put(states, incoming, head.before > 0)
     y, final = run(initial_state=states, final_state=final_state)
-    return plan.finish(y, None if final is None else final.astype(outline.dtype))
+    return layout.finish(y, None if final is None else final.astype(outline.dtype))
 
 
 def _compose(later: Summary, earlier: Summary) -> Summary:

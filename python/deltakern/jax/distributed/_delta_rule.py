@@ -13,7 +13,8 @@ from jax import Array
 import deltakern.jax as local
 from deltakern.jax._call import Arrays, wide_dtype
 from deltakern.jax._delta_rule import RULE
-from deltakern.jax.distributed._plan import Piece, SequencePlan, check_call, starting_states
+from deltakern.jax.distributed._layout import Piece, starting_states
+from deltakern.jax.distributed._plan import SequencePlan, begin
 from deltakern.jax.distributed._scan import Summary, scan
 
 _Options = tuple[tuple[str, Any], ...]
@@ -50,7 +51,7 @@ def delta_rule(
         o for this device's tokens, and the final state or None. That has zeros in the rows of
         sequences that end on other devices, so its `psum` is the whole.
     """
-    check_call("delta_rule", plan, final_state)
+    layout = begin("delta_rule", plan, final_state)
     # fmt: off
     inputs: dict[str, Any] = RULE.arrays(
         "q k v", q=q, k=k, v=v, g=g, beta=beta, erase=erase, write=write, A_log=A_log,
@@ -62,7 +63,7 @@ def delta_rule(
         "head_order": head_order, "kernel": kernel,
     }
     # fmt: on
-    boundaries, head, tail = plan.fit("delta_rule", inputs["q"])
+    boundaries, head, tail = layout.fit("delta_rule", inputs["q"])
     run = functools.partial(local.delta_rule, **inputs, **options, cu_seqlens=boundaries)
     _, outline = jax.eval_shape(lambda: run(initial_state=initial_state, state_layout=state_layout))
     states = starting_states(initial_state, outline)
@@ -72,15 +73,15 @@ def delta_rule(
     arguments = {name: x for name, x in (constants | options).items() if name not in ("q", "scale")}
     own = local.delta_rule_summary(**arguments, cu_seqlens=tail.tokens)
     own = _begin_with(jax.lax.stop_gradient(tail.take(states)), own, tail.before == 0)
-    incoming = scan(plan.axis_name, _compose, own, tail.before > 0, head.before)
+    incoming = scan(layout.axis_name, _compose, own, tail.before > 0, head.before)
 
     states = head.put(states, incoming, head.before > 0)
     results = run(initial_state=states, backward_kernel=backward_kernel)
     o, final = _return_gradients(
-        plan.axis_name, (*options.items(),), results, constants, head, tail
+        layout.axis_name, (*options.items(),), results, constants, head, tail
     )
     final = final.mT if state_layout == "vk" else final
-    return plan.finish(o, final if final_state else None)
+    return layout.finish(o, final if final_state else None)
 
 
 def _compose(later: Summary, earlier: Summary) -> Summary:
