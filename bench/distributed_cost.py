@@ -8,7 +8,7 @@ their figures are this script's options. docs/distributed.md explains the model.
 
 import argparse
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 from deltakern.cli.bench.timing import graph_time
 from deltakern.distributed._delta_rule import summarise, summarise_backwards
 from deltakern.distributed._scan import compose
-from deltakern.torch import causal_conv1d, delta_rule
+from deltakern.torch import delta_rule
 
 HEADS, SIZE, CHANNELS, HALO = 32, 128, 8192, 3
 STATE_BYTES = 4 * HEADS * SIZE * SIZE
@@ -60,14 +60,6 @@ def time_rule(kind: str, tokens: int) -> tuple[float, float, float]:
     )
 
 
-def time_conv(tokens: int) -> float:
-    shared = {"weight": normal(CHANNELS, HALO + 1)}
-    shared["initial_state"] = normal(1, CHANNELS, HALO, dtype=torch.float32)
-    conv = functools.partial(causal_conv1d, activation="silu")
-    inputs = [normal(1, tokens, CHANNELS) for _ in range(3)]
-    return measure(lambda x: both_passes(conv, shared | {"x": x}, inputs[0]), inputs[1:])
-
-
 def transfer(size: int, gpus: int, links: argparse.Namespace) -> float:
     """Past one node, some pair of every round crosses the network, and sets the pace."""
     if gpus <= links.node:
@@ -75,22 +67,34 @@ def transfer(size: int, gpus: int, links: argparse.Namespace) -> float:
     return float(links.network_latency + size / links.network / 1e3)
 
 
-def exchanges(gpus: int, links: argparse.Namespace, combine: float, apply: float) -> list[float]:
-    """The time of one direction, by a log-step scan, an all-gather and a relay."""
+def exchanges(gpus: int, links: argparse.Namespace, combine: float) -> list[float]:
+    """One direction by a log-step scan, and the transfers alone of an all-gather and a relay."""
     rounds = (gpus - 1).bit_length()
     # The first round and the last combine once, and the last sends a state alone.
     scan = (rounds - 1) * (transfer(2 * STATE_BYTES, gpus, links) + 2 * combine)
     scan += transfer(STATE_BYTES, gpus, links)
     # At best, a node's network cards together keep up with NVLink.
-    gather = transfer(0, gpus, links) + (gpus - 1) * (2 * STATE_BYTES / links.nvlink / 1e3 + apply)
+    gather = transfer(0, gpus, links) + (gpus - 1) * 2 * STATE_BYTES / links.nvlink / 1e3
     nodes = -(-gpus // links.node)
-    relay = (gpus - nodes) * transfer(STATE_BYTES, 1, links) + (gpus - 1) * apply
+    relay = (gpus - nodes) * transfer(STATE_BYTES, 1, links)
     relay += (nodes - 1) * transfer(STATE_BYTES, gpus, links)
     return [scan, gather, relay]
 
 
 def print_row(*cells: object) -> None:
     print("|", " | ".join(f"{x:.0f}" if isinstance(x, float) else str(x) for x in cells), "|")
+
+
+def print_model(
+    times: Mapping[str, Sequence[float]], combine: float, links: argparse.Namespace
+) -> None:
+    print("Modelled: one direction's exchange; then both passes, and the speed-up over one GPU")
+    print_row("GPUs", "Scan", "All-gather", "Relay", "Halo", *times)
+    for gpus in GPUS:
+        ways = exchanges(gpus, links, combine)
+        totals = [(sum(row) + 2 * ways[0], row[0]) for row in times.values()]
+        cells = [f"{total:.0f} ({gpus * alone / total:.1f}x)" for total, alone in totals]
+        print_row(gpus, *ways, transfer(4 * CHANNELS * HALO, gpus, links), *cells)
 
 
 def main() -> None:
@@ -111,17 +115,8 @@ def main() -> None:
         print_row(name, *row)
     summaries = normal(4, 2, 1, HEADS, SIZE, 2 * SIZE, dtype=torch.float32).unbind()
     combine = measure(lambda pair: compose(*pair), summaries)
-    apply = measure(lambda pair: compose(pair[0], pair[1, ..., :SIZE]), summaries)
-    print(f"Combining two summaries: {combine:.0f}. Applying one: {apply:.0f}.")
-    print(f"The convolution of 8192 tokens, both passes: {time_conv(8192):.0f}.")
-
-    print("\nModelled: one direction's exchange; then both passes, and the speed-up over one GPU")
-    print_row("GPUs", "Scan", "All-gather", "Relay", "Halo", *times)
-    for gpus in GPUS:
-        ways = exchanges(gpus, links, combine, apply)
-        totals = [(sum(row) + 2 * ways[0], row[0]) for row in times.values()]
-        cells = [f"{total:.0f} ({gpus * alone / total:.1f}x)" for total, alone in totals]
-        print_row(gpus, *ways, transfer(4 * CHANNELS * HALO, gpus, links), *cells)
+    print(f"Combining two summaries: {combine:.0f}\n")
+    print_model(times, combine, links)
 
 
 if __name__ == "__main__":
