@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <condition_variable>
 #include <memory>
+#include <mutex>
 #include <new>
 #include <tuple>
 #include <vector>
@@ -126,17 +128,25 @@ struct Queue {
       : count(tasks), task(function), data(argument) {}
 
   void drain() {
-    for (int64_t i = next++; i < count; i = next++) {
-      task(data, i);
-      if (++done == count) done.notify_one();
-    }
+    int64_t own = 0;
+    for (int64_t i = next++; i < count; i = next++, ++own) task(data, i);
+    const std::scoped_lock held(mutex);
+    done += own;
+    if (done == count) finished.notify_one();
+  }
+
+  void wait() {
+    std::unique_lock held(mutex);
+    finished.wait(held, [&] { return done == count; });
   }
 
   int64_t count;
   void (*task)(void*, int64_t);
   void* data;
   std::atomic<int64_t> next = 0;
-  std::atomic<int64_t> done = 0;
+  std::mutex mutex;
+  std::condition_variable finished;
+  int64_t done = 0;  // Needs the mutex.
 };
 
 int64_t thread_count(const XLA_FFI_CallFrame& frame) {
@@ -162,7 +172,7 @@ void parallel_for(void* self, int64_t count, void (*task)(void*, int64_t), void*
     std::ignore = share.release();
   }
   queue->drain();
-  for (int64_t done = queue->done; done < count; done = queue->done) queue->done.wait(done);
+  queue->wait();
 }
 
 void set_workspace(void* start, size_t space, dk_call& call) {
