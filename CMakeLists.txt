@@ -48,6 +48,7 @@ target_link_libraries(deltakern PRIVATE
 
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
+include(cmake/webgpu.cmake)
 if(PROJECT_IS_TOP_LEVEL AND NOT cuda_mode STREQUAL "EMULATED")
   include(cmake/package.cmake)
 endif()

@@ -24,5 +24,6 @@
 #include "deltakern/mixer.h"
 #include "deltakern/runtime.h"
 #include "deltakern/state.h"
+#include "deltakern/webgpu.h"
 
 #endif /* DELTAKERN_DELTAKERN_H_ */

@@ -31,7 +31,7 @@ std::string describe_cuda_devices() { return {}; }
 
 const char* backend_unavailable(Backend backend) {
   if (backend == Backend::kCuda) return cuda_unavailable();
-  return backend == Backend::kWebGpu ? "this build has no WebGPU kernels" : nullptr;
+  return backend == Backend::kWebGpu ? webgpu::unavailable_reason() : nullptr;
 }
 
 void begin_profiler_range([[maybe_unused]] const char* op, [[maybe_unused]] const char* kernel) {
@@ -48,7 +48,13 @@ void end_profiler_range() {
 
 namespace abi {
 
+const char* listed_as_unavailable(Backend backend) {
+  if (backend == Backend::kWebGpu && requested_backend() != backend) return webgpu::idle_reason();
+  return backend_unavailable(backend);
+}
+
 std::string describe_backend(Backend backend) {
+  if (backend == Backend::kWebGpu) return webgpu::describe_adapters();
   if (backend == Backend::kCuda) return describe_cuda_devices();
   if (backend == Backend::kReference) return "float64 on the host";
   const int64_t threads = cpu::own_thread_count();
@@ -57,6 +63,7 @@ std::string describe_backend(Backend backend) {
 
 int device_count(Backend backend) {
   if (backend_unavailable(backend) != nullptr) return 0;
+  if (backend == Backend::kWebGpu) return static_cast<int>(webgpu::adapters().size());
   return backend == Backend::kCuda ? cuda_device_count() : 1;
 }
 

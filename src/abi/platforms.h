@@ -5,6 +5,8 @@
 #include <string>
 
 #include "core/backend.h"
+#include "platform/webgpu/adapters.h"
+#include "platform/webgpu/queue.h"
 
 #ifdef DK_WITH_CUDA
 #include "platform/cuda/device.h"
@@ -12,16 +14,23 @@
 
 namespace dk::abi {
 
+// Why a listing shows the back end as unavailable, or nullptr. Unlike backend_unavailable, it
+// starts WebGPU only if that is the requested back end.
+const char* listed_as_unavailable(Backend backend);
+
 // What an available back end runs on.
 std::string describe_backend(Backend backend);
 
 // 0 if the back end is unavailable.
 int device_count(Backend backend);
 
-// Makes the tensors' device current for a scope, if it is a CUDA device that we can use.
+// Makes the tensors' device current for a call, if it is a GPU that we can use.
 class DeviceScope {
  public:
-  explicit DeviceScope([[maybe_unused]] dk_device device) {
+  explicit DeviceScope(dk_device device) {
+    if (device.type == DK_DEVICE_WEBGPU && webgpu::unavailable_reason() == nullptr) {
+      call_.emplace(device.index);
+    }
 #ifdef DK_WITH_CUDA
     if (device.type == DK_DEVICE_CUDA && cuda::unavailable_reason() == nullptr) {
       guard_.emplace(device.index);
@@ -29,8 +38,9 @@ class DeviceScope {
 #endif
   }
 
-#ifdef DK_WITH_CUDA
  private:
+  std::optional<webgpu::CallScope> call_;
+#ifdef DK_WITH_CUDA
   std::optional<cuda::DeviceGuard> guard_;
 #endif
 };

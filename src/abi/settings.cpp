@@ -39,7 +39,7 @@ dk_status dk_get_backend_info(size_t index, dk_backend_info* info) {
     }
     const dk::Backend backend = dk::kBackends[index];
     const bool allowed = dk::requested_backend().value_or(backend) == backend;
-    const char* missing = dk::backend_unavailable(backend);
+    const char* missing = dk::abi::listed_as_unavailable(backend);
     const char* reason = missing ? missing : dk::intern(dk::abi::describe_backend(backend));
     dk::write_struct({.name = dk::backend_name(backend),
                       .reason = reason,

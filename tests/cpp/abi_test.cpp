@@ -106,7 +106,7 @@ TEST_F(Abi, OnlyAnAvailableAndRequestedBackendIsActive) {
   for (const char* request : {"cpu", "webgpu"}) {
     const deltakern::ScopedBackend scope(request);
     for (const dk_backend_info& info : deltakern::backends()) {
-      EXPECT_EQ(info.active != 0, backend() == "cpu" && backend() == info.name) << info.name;
+      EXPECT_EQ(info.active != 0, info.available != 0 && backend() == info.name) << info.name;
       EXPECT_STRNE(info.reason, "");
     }
   }

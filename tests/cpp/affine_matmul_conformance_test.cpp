@@ -177,7 +177,7 @@ TEST_P(AffineMatmul, MixedDtypes) {
       check({DK_BFLOAT16, bits, 64, tokens, 9, 64, DK_FLOAT32});
       check({DK_BFLOAT16, bits, 64, tokens, 9, 64, 0, DK_FLOAT32});
       check({DK_FLOAT64, bits, 64, tokens, 9, 64, DK_FLOAT16});
-      if (!on_cuda()) check({DK_FLOAT32, bits, 64, tokens, 9, 64, DK_FLOAT64, DK_FLOAT64});
+      if (!on_gpu()) check({DK_FLOAT32, bits, 64, tokens, 9, 64, DK_FLOAT64, DK_FLOAT64});
     }
   }
 }

@@ -61,7 +61,7 @@ class BlockIndex : public KernelTest {
 
   void verify(BlockIndexCall call) {
     const bool topk = kernel().op == "block_topk";
-    if (topk && !on_cuda()) call.out("scores").dtype = DK_FLOAT64;  // As they were compared.
+    if (topk && !on_gpu()) call.out("scores").dtype = DK_FLOAT64;  // As they were compared.
     const auto outcome = run(call);
     if (!outcome) return;
     const Outcome& expected = shared_reference(call);
@@ -238,8 +238,8 @@ TEST_P(BlockCentroids, ARowWithoutRoomIsRefusedOrSkipped) {
   Launch launch(call, kernel());
   count_as_checked();
   const Outcome outcome = launch.run();
-  EXPECT_EQ(outcome.status, on_cuda() ? DK_OK : DK_ERROR_SHAPE);
-  EXPECT_EQ(outcome.error_flag, on_cuda() ? DK_FLAG_BAD_LENGTHS : 0);
+  EXPECT_EQ(outcome.status, on_gpu() ? DK_OK : DK_ERROR_SHAPE);
+  EXPECT_EQ(outcome.error_flag, on_gpu() ? DK_FLAG_BAD_LENGTHS : 0);
   EXPECT_EQ(outcome.stray_writes, "");
   expect_same_bits(call, "centroids", outcome.gradient("centroids").take(0, {0}),
                    call.gradients[0].tensor.take(0, {0}));

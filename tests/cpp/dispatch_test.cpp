@@ -108,8 +108,6 @@ TEST_F(Dispatch, ARequestIsMetOrRefused) {
   EXPECT_TRUE(refused(DK_ERROR_UNSUPPORTED, "general: odd size"));
   options_.backend = "cuda";
   EXPECT_TRUE(refused(DK_ERROR_DEVICE, "backend: expected one that runs on cpu"));
-  options_.backend = "webgpu";
-  EXPECT_TRUE(refused(DK_ERROR_DEVICE, "unavailable: this build has no WebGPU kernels"));
   options_.backend = "tpu";
   EXPECT_TRUE(refused(DK_ERROR_VALUE, "auto, reference, cpu, cuda, webgpu, got 'tpu'"));
   options_.backend = nullptr;
@@ -123,7 +121,9 @@ TEST_F(Dispatch, ARequestIsMetOrRefused) {
 
 TEST_F(Dispatch, DeviceTensorsNeverReachAHostRow) {
   device_ = {DK_DEVICE_WEBGPU, 0};
-  EXPECT_TRUE(refused(DK_ERROR_DEVICE, "back end webgpu is unavailable"));
+  EXPECT_TRUE(backend_unavailable(Backend::kWebGpu) != nullptr
+                  ? refused(DK_ERROR_DEVICE, "back end webgpu is unavailable")
+                  : refused(DK_ERROR_UNSUPPORTED, "the tensors are on another kind of device"));
   options_.backend = "reference";
   EXPECT_TRUE(refused(DK_ERROR_DEVICE, "backend: expected one that runs on webgpu:0"));
   options_.kernel = "last";

@@ -326,7 +326,7 @@ TEST_P(LinearAttentionGradients, ThroughTheFinalStateAlone) {
 
 // The threads decide whether one task or several add up the heads' gradients of a shared v.
 TEST_P(LinearAttentionGradients, BitsDoNotDependOnTheThreads) {
-  if (on_cuda()) GTEST_SKIP() << "it uses no host threads";
+  if (on_gpu()) GTEST_SKIP() << "it uses no host threads";
   for (const Case& spec : {as_dragon({DK_FLOAT32, 8, 9, {.tokens = 40}, 3}),
                            as_dragon({DK_BFLOAT16, 8, 9, {.rows = 64, .tokens = 2}, 3}),
                            as_dragon({DK_FLOAT32, 1100, 9, {.tokens = 5}, 3})}) {

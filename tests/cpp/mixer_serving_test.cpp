@@ -287,11 +287,11 @@ TEST_P(Mixer, FaultyIndices) {
       const MixerOutcome outcome = server.call.run(kernel());
       if (outcome.status == DK_ERROR_UNSUPPORTED) continue;
       count_as_checked();
-      EXPECT_EQ(outcome.status, on_cuda() ? DK_OK : DK_ERROR_VALUE) << outcome.message;
-      EXPECT_EQ(outcome.error_flag, on_cuda() ? fault.flag : 0);
+      EXPECT_EQ(outcome.status, on_gpu() ? DK_OK : DK_ERROR_VALUE) << outcome.message;
+      EXPECT_EQ(outcome.error_flag, on_gpu() ? fault.flag : 0);
       EXPECT_EQ(outcome.stray_writes, "");
       EXPECT_EQ(bit_difference(outcome.journal, server.call.journal), "");
-      const int64_t first_kept = on_cuda() && !fault.skips_sequence ? 2 : 0;
+      const int64_t first_kept = on_gpu() && !fault.skips_sequence ? 2 : 0;
       for (const auto pool : {&MixerStates::state, &MixerStates::conv_state}) {
         EXPECT_EQ(bit_difference((outcome.pools.*pool).slice(0, first_kept, 6),
                                  (server.call.pools.*pool).slice(0, first_kept, 6)),

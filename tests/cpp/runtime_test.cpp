@@ -79,7 +79,7 @@ TEST_P(Runtime, CallsFromSeveralThreads) {
 }
 
 TEST_P(Runtime, CallAfterFork) {
-  if (on_cuda()) GTEST_SKIP() << "CUDA cannot be used after fork";
+  if (on_gpu()) GTEST_SKIP() << "CUDA cannot be used after fork";
   const Calls all = calls({.rows = 4, .tokens = small() ? 72 : 512}, /*few=*/true);
   const Call& call = *all[0];
   const std::optional<Outcome> parent = run(call);

@@ -61,9 +61,9 @@ class Sequences : public KernelTest {
       if (!accepts(launch, *call)) continue;
       const Outcome outcome = launch.run();
       EXPECT_EQ(outcome.stray_writes, "");
-      EXPECT_EQ(outcome.status, on_cuda() ? DK_OK : DK_ERROR_VALUE) << outcome.message;
-      EXPECT_EQ(outcome.error_flag, on_cuda() ? flag : 0);
-      if (!on_cuda()) expect_same_bits(*call, "after an error", outcome, Outcome::before(*call));
+      EXPECT_EQ(outcome.status, on_gpu() ? DK_OK : DK_ERROR_VALUE) << outcome.message;
+      EXPECT_EQ(outcome.error_flag, on_gpu() ? flag : 0);
+      if (!on_gpu()) expect_same_bits(*call, "after an error", outcome, Outcome::before(*call));
     }
   }
 

@@ -12,6 +12,7 @@ namespace dk::gated_norm {
 
 extern const Kernel<Problem> kCudaRows;
 extern const Kernel<Problem> kCudaGeneral;
+extern const Kernel<Problem> kWebGpuRows;
 extern const Kernel<Problem> kReference;
 
 // The op's name and table, for dispatch.

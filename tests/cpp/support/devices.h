@@ -32,6 +32,7 @@ class DeviceTest : public testing::TestWithParam<dk_device_type> {
 
   static dk_device device() { return {GetParam(), 0}; }
   static bool on_cuda() { return GetParam() == DK_DEVICE_CUDA; }
+  static bool on_gpu() { return GetParam() != DK_DEVICE_CPU; }
 
   // A copy of `tensor` that lasts as long as the test.
   PlacedTensor& place(const Tensor& tensor, dk_device where = device()) {

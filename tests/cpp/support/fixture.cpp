@@ -9,6 +9,7 @@
 #include "support/delta_rule_backward_case.h"
 #include "support/delta_rule_case.h"
 #include "support/linear_attention_case.h"
+#include "support/webgpu.h"
 
 namespace dk::test {
 namespace {
@@ -132,6 +133,9 @@ bool KernelTest::small() {
 #ifdef DK_CUDA_EMULATED
   if (on_cuda()) return true;
 #endif
+  if (kernel().device.type == DK_DEVICE_WEBGPU && webgpu_info().kind == DK_WEBGPU_SOFTWARE) {
+    return true;
+  }
   const char* value = std::getenv("DELTAKERN_TEST_SMALL");
   return value != nullptr && std::string(value) == "1";
 }
@@ -152,7 +156,7 @@ bool KernelTest::accepts(const Launch& launch, const Call& call) {
 }
 
 std::optional<Outcome> KernelTest::run(const Call& call) {
-  if (on_cuda() && call.dtype == DK_FLOAT64) {
+  if (on_gpu() && call.dtype == DK_FLOAT64) {
     refusal_ = "only the host has float64";
     return std::nullopt;
   }

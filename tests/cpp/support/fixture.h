@@ -24,6 +24,7 @@ class KernelTest : public testing::TestWithParam<KernelRow> {
 
   static const KernelRow& kernel() { return GetParam(); }
   static bool on_cuda() { return kernel().device.type == DK_DEVICE_CUDA; }
+  static bool on_gpu() { return kernel().device.type != DK_DEVICE_CPU; }
   // Whether large cases must shrink or be left out: on the CUDA emulator, and with
   // DELTAKERN_TEST_SMALL=1, which is meant for sanitizers and qemu.
   static bool small();

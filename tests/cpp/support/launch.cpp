@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "deltakern/runtime.h"
+#include "support/webgpu.h"
 
 namespace dk::test {
 namespace {
@@ -26,6 +27,7 @@ std::ostream& operator<<(std::ostream& out, const KernelRow& kernel) { return ou
 
 std::vector<KernelRow> kernel_rows(const std::string& op, const std::string& backend) {
   std::vector<KernelRow> rows;
+  why_no_webgpu();  // Starts it, if it is to be tested.
   for (size_t i = 0; i < dk_kernel_count(); ++i) {
     dk_kernel_info info = {.struct_size = sizeof(info)};
     if (dk_get_kernel_info(i, &info) != DK_OK) throw std::runtime_error(dk_last_error());
@@ -37,7 +39,11 @@ std::vector<KernelRow> kernel_rows(const std::string& op, const std::string& bac
     if (!wanted || (!backend.empty() && backend != info.backend)) continue;
     KernelRow row{info.op, info.name, info.backend,
                   info.unavailable != nullptr ? info.unavailable : ""};
-    row.device.type = row.backend == "cuda" ? DK_DEVICE_CUDA : DK_DEVICE_CPU;
+    if (row.backend == "cuda") row.device.type = DK_DEVICE_CUDA;
+    if (row.backend == "webgpu") {
+      row.device = {DK_DEVICE_WEBGPU, webgpu_adapter()};
+      if (!why_no_webgpu().empty()) row.unavailable = why_no_webgpu();
+    }
     rows.push_back(row);
   }
   return rows;

@@ -10,8 +10,10 @@
 #include <new>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "support/cuda.h"
+#include "support/webgpu.h"
 
 // The emulator's memory is the host's.
 #if defined(DK_WITH_CUDA) && !defined(DK_CUDA_EMULATED)
@@ -112,6 +114,12 @@ void copy_with_cuda(std::byte* to, size_t to_pitch, const std::byte* from, size_
 
 Memory::Memory(dk_device device, size_t bytes) : device_(device), bytes_(bytes) {
   if (bytes == 0) return;
+  if (device.type == DK_DEVICE_WEBGPU) {
+    void* data = nullptr;
+    check_webgpu(dk_webgpu_allocate(device.index, bytes, &data));
+    data_ = static_cast<std::byte*>(data);
+    return;
+  }
 #ifdef DK_TEST_GPU
   if (device.type == DK_DEVICE_CUDA) {
     data_ = static_cast<std::byte*>(cuda_blocks().allocate(device.index, bytes));
@@ -123,6 +131,10 @@ Memory::Memory(dk_device device, size_t bytes) : device_(device), bytes_(bytes) 
 
 Memory::~Memory() {
   if (data_ == nullptr) return;
+  if (device_.type == DK_DEVICE_WEBGPU) {
+    dk_webgpu_free(data_);
+    return;
+  }
 #ifdef DK_TEST_GPU
   if (device_.type == DK_DEVICE_CUDA) {
     cuda_blocks().release(device_.index, bytes_, data_);
@@ -134,6 +146,9 @@ Memory::~Memory() {
 
 void Memory::poison() const {
   if (data_ == nullptr) return;
+  if (device_.type == DK_DEVICE_WEBGPU) {
+    return check_webgpu(dk_webgpu_upload(data_, std::vector(bytes_, kPoison).data(), bytes_));
+  }
 #ifdef DK_TEST_GPU
   if (device_.type == DK_DEVICE_CUDA) {
     DK_TEST_CUDA(cudaMemset(data_, kPoison, bytes_));
@@ -159,11 +174,19 @@ void Memory::copy(Direction direction, void* host, size_t offset, size_t width, 
   }
 #endif
   for (size_t row = 0; row < rows; ++row) {
-    memcpy(to + row * to_pitch, from + row * from_pitch, width);
+    if (device_.type == DK_DEVICE_WEBGPU) {
+      const auto transfer = up ? dk_webgpu_upload : dk_webgpu_download;
+      check_webgpu(transfer(to + row * to_pitch, from + row * from_pitch, width));
+    } else {
+      memcpy(to + row * to_pitch, from + row * from_pitch, width);
+    }
   }
 }
 
-bool can_hold([[maybe_unused]] dk_device device, [[maybe_unused]] size_t bytes) {
+bool can_hold(dk_device device, size_t bytes) {
+  if (device.type == DK_DEVICE_WEBGPU) {
+    return bytes <= static_cast<size_t>(webgpu_info().binding_bytes);
+  }
 #ifdef DK_TEST_GPU
   if (device.type == DK_DEVICE_CUDA) {
     size_t unused = 0;
@@ -175,7 +198,8 @@ bool can_hold([[maybe_unused]] dk_device device, [[maybe_unused]] size_t bytes) 
   return true;
 }
 
-void synchronize([[maybe_unused]] dk_device device) {
+void synchronize(dk_device device) {
+  if (device.type == DK_DEVICE_WEBGPU) check_webgpu(dk_webgpu_synchronize(device.index));
 #ifdef DK_TEST_GPU
   if (device.type != DK_DEVICE_CUDA) return;
   int current = 0;

@@ -244,7 +244,7 @@ MixerCase MixerTest::fitted(MixerCase spec) const {
 }
 
 void MixerTest::with_server(const MixerCase& spec, const Script& script) {
-  if (on_cuda() && spec.dtype == DK_FLOAT64) return;
+  if (on_gpu() && spec.dtype == DK_FLOAT64) return;
   const auto run = [&](const MixerCase& taken) {
     MixerServer server(taken, kernel());
     script(server);
