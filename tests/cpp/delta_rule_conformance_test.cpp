@@ -5,6 +5,7 @@
 #include "support/delta_rule_case.h"
 #include "support/fixture.h"
 #include "support/gate_mixes.h"
+#include "support/webgpu_limits.h"
 
 namespace dk::test {
 namespace {
@@ -87,7 +88,7 @@ TEST_P(DeltaRuleConformance, OddHeadSizes) {
 }
 
 TEST_P(DeltaRuleConformance, KeysAbove512RunOnTheHostAlone) {
-  if (!on_cuda()) {
+  if (!on_gpu()) {
     check_head_size(515, 9);
     return;
   }
@@ -297,6 +298,24 @@ TEST_P(DeltaRuleConformance, LongSequencesOfOtherHeadSizes) {
   check_size(kGdn, 96, 192, {.rows = 2, .tokens = tokens});
   check_size(kKda, 256, 24, {.tokens = tokens});
   check_size(kGdn2, 200, 136, {.tokens = tokens});
+}
+
+// A WebGPU launch takes a span of each sequence, and the states wait in rows of the workspace.
+TEST_P(DeltaRuleConformance, SequencesAroundSpanEdges) {
+  if (kernel().backend != "webgpu") GTEST_SKIP() << "only WebGPU kernels have spans";
+  const int64_t span = webgpu_info().kind == DK_WEBGPU_SOFTWARE ? 128 : 1024;
+  for (const Batch& batch : {Batch{.rows = 2, .tokens = 2 * span}, Batch::packed({1, span + 1}),
+                             Batch::packed({span + 1, 0, span + 1, 3, span, 0, 1, 2 * span + 5})}) {
+    Case spec{kGdn, DK_FLOAT32, 128, 8, batch, 1, 2};
+    spec.decay = 1e-3;
+    check_case(spec);
+  }
+}
+
+TEST_P(DeltaRuleConformance, OnTheLeastWebGpuAdapter) {
+  if (kernel().backend != "webgpu") GTEST_SKIP() << "only WebGPU adapters have such limits";
+  const WebGpuLimits limits("subgroups=0,f16=0,workgroup_bytes=16384,groups=3");
+  check_case({kGdn2, DK_FLOAT16, 128, 40, Batch::packed({19, 1})});
 }
 
 // There, the long sequence starts first and runs in narrower slices.

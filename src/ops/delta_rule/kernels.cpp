@@ -17,6 +17,8 @@ constexpr Row* kTable[] = {
     &row<kCudaChunked>,
     &row<kCudaRecurrent>,
 #endif
+    &row<kWebGpuVectors>,
+    &row<kWebGpuGeneral>,
     DK_CPU_ROWS(kCpuGeneral),  // One for each instruction set, then this.
     &row<kReference>,
 };

@@ -14,6 +14,8 @@ extern const Kernel<Problem> kCudaDecode;
 extern const Kernel<Problem> kCudaHopper;
 extern const Kernel<Problem> kCudaChunked;
 extern const Kernel<Problem> kCudaRecurrent;
+extern const Kernel<Problem> kWebGpuVectors;
+extern const Kernel<Problem> kWebGpuGeneral;
 extern const Kernel<Problem> kReference;
 
 // The op's name and table, for dispatch.

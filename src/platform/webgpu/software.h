@@ -1,0 +1,20 @@
+// A software adapter takes seconds to build a large shader, so rows give it few and short ones.
+#pragma once
+
+#include "core/kernel.h"
+#include "platform/webgpu/adapters.h"
+#include "platform/webgpu/launch.h"
+
+namespace dk::webgpu {
+
+inline bool is_software(const Context& context) {
+  const auto held = lock();
+  return adapter_at(context.device.index).kind == DK_WEBGPU_SOFTWARE;
+}
+
+// For the hot tensors of a tuned row.
+inline Access tuned_access(const Context& context) {
+  return is_software(context) ? Access::kAny : Access::kFixed;
+}
+
+}  // namespace dk::webgpu
