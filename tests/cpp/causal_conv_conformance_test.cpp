@@ -163,6 +163,15 @@ TEST_P(CausalConvConformance, SequenceIds) {
   }
 }
 
+TEST_P(CausalConvConformance, SequenceIdsThatDifferPast32Bits) {
+  for (Case spec : typical_causal_convs({.tokens = 24, .index_dtype = DK_INT64}, /*few=*/true)) {
+    for (const int64_t high : {0, 1, 2, -1}) {
+      spec.seq_idx.insert(spec.seq_idx.end(), 6, high * (int64_t{1} << 32U) + 5);
+    }
+    check_case(spec);
+  }
+}
+
 TEST_P(CausalConvConformance, FinalStateAlone) {
   for (const States states : {States::kFinal, States::kInPlace}) {
     check_feature([&](Case& spec) {

@@ -14,6 +14,8 @@ extern const Kernel<Problem> kCudaUpdate;
 extern const Kernel<Problem> kCudaChannelLast;
 extern const Kernel<Problem> kCudaChannelFirst;
 extern const Kernel<Problem> kCudaGeneral;
+extern const Kernel<Problem> kWebGpuTiles;
+extern const Kernel<Problem> kWebGpuGeneral;
 extern const Kernel<Problem> kReference;
 
 // The op's name and table, for dispatch.

@@ -1,0 +1,35 @@
+// Declares what the convolution's shaders share with those of its backward pass.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "ops/causal_conv/problem.h"
+#include "platform/webgpu/launch.h"
+
+namespace dk::causal_conv {
+
+inline constexpr int kWebGpuThreads = 128;
+
+// Declines filters and states so wide that a thread's loops could be cut short.
+Verdict supports_on_webgpu(int64_t width, int64_t columns);
+
+// What taps.wgsl needs.
+webgpu::Launch declare_taps(const Problem& p, const Context& context, std::string_view shader,
+                            webgpu::Access weight_access);
+
+// What channel.wgsl needs.
+webgpu::Launch declare_channel(const Problem& p, const Context& context, std::string_view shader);
+
+// An index tensor with a last axis for its low and high words, as shaders have no int64. An int32
+// has its one word in both places.
+template <int kRank>
+View<kRank + 1> as_words(const View<kRank>& view) {
+  const bool wide = view.dtype == DK_INT64;
+  View<kRank + 1> words = {view.data, wide ? DK_INT32 : view.dtype};
+  for (int axis = 0; axis < kRank; ++axis) words.stride[axis] = view.stride[axis] * (wide ? 2 : 1);
+  words.stride[kRank] = wide ? 1 : 0;
+  return words;
+}
+
+}  // namespace dk::causal_conv
