@@ -5,6 +5,7 @@
 
 #include "deltakern/runtime.h"
 #include "support/mixer_server.h"
+#include "support/webgpu.h"
 
 #ifdef DK_CUDA_EMULATED
 #include "faults.h"
@@ -217,6 +218,24 @@ TEST_P(Mixer, Checkpoints) {
                    {.packed = false});
     });
   }
+}
+
+// A WebGPU launch takes a span of each sequence.
+TEST_P(Mixer, CheckpointsAroundSpanEdges) {
+  if (kernel().backend != "webgpu") GTEST_SKIP() << "only WebGPU kernels have spans";
+  const int64_t span = webgpu_info().kind == DK_WEBGPU_SOFTWARE ? 128 : 1024;
+  with_server({.capacity = 2, .slots = 8, .own_checkpoint_pools = true}, [&](MixerServer& server) {
+    server.serve({{.slot = 0, .tokens = 2}});
+    server.serve({{.slot = 1},
+                  {.slot = 0,
+                   .tokens = 2 * span,
+                   .rejected = 1,
+                   .checkpoint_positions = {span - 1, span, span, span + 1, 2 * span},
+                   .checkpoint_slots = {3, 4, 5, 6, 7}},
+                  {.slot = 2, .tokens = span + 1},
+                  {.slot = 3, .tokens = 2},
+                  {.slot = 4, .tokens = 0}});
+  });
 }
 
 TEST_P(Mixer, ExtremeGatesAndZeroKeys) {

@@ -17,6 +17,7 @@ constexpr Row* kTable[] = {
     &row<kCudaParts>,
     &row<kCudaGeneral>,
 #endif
+    &row<kWebGpuGeneral>,
     DK_CPU_ROWS(kCpuParts),
     &row<kCpuGeneral>,
     &row<kReference>,
@@ -32,6 +33,7 @@ constexpr Row* kCommitTable[] = {
     &commit_row<kCudaStep>,
     &commit_row<kCudaGeneral>,
 #endif
+    &commit_row<kWebGpuGeneral>,
     DK_FOR_EACH_ISA(DK_SIMD_COMMIT_ROW)
     &commit_row<kCpuGeneral>,
     &commit_row<kReference>,

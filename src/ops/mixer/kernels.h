@@ -14,6 +14,7 @@ extern const Kernel<Problem> kCudaHopperStep;
 extern const Kernel<Problem> kCudaStep;
 extern const Kernel<Problem> kCudaParts;
 extern const Kernel<Problem> kCudaGeneral;
+extern const Kernel<Problem> kWebGpuGeneral;
 extern const Kernel<Problem> kCpuParts;
 extern const Kernel<Problem> kCpuGeneral;
 extern const Kernel<Problem> kReference;

@@ -16,37 +16,13 @@
 #include "ops/causal_conv/kernels.h"
 #include "ops/delta_rule/kernels.h"
 #include "ops/gated_norm/kernels.h"
+#include "ops/mixer/carver.h"
 #include "ops/mixer/kernels.h"
 #include "ops/mixer/staging.h"
 #include "platform/cpu/threads.h"
 
 namespace dk::mixer {
 namespace {
-
-// Deals out a workspace.
-class Carver {
- public:
-  explicit Carver(uintptr_t base) : base_(base) {}
-
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): while planning, it is no real address.
-  [[nodiscard]] void* next() const { return reinterpret_cast<void*>(base_ + used_); }
-  [[nodiscard]] size_t used() const { return used_; }
-
-  template <int kRank>
-  View<kRank> dense(dk_dtype dtype, const int64_t (&shape)[kRank]) {
-    View<kRank> view = {next(), dtype};
-    int64_t size = 1;
-    for (int axis = kRank; axis-- > 0; size *= shape[axis]) {
-      view.stride[axis] = shape[axis] == 1 ? 0 : size;
-    }
-    used_ += round_up<size_t>(size * size_of(dtype), DK_WORKSPACE_ALIGNMENT);
-    return view;
-  }
-
- private:
-  uintptr_t base_;
-  size_t used_ = 0;
-};
 
 // Whether a tensor's rows can be seen as one, and that view.
 bool rows_join(const View<4>& view, const Sequences& sequences) {
@@ -188,19 +164,7 @@ class Parts {
 
   // The rule on the convolution's output, from the states that the call starts with.
   [[nodiscard]] delta_rule::Problem from_start() const {
-    delta_rule::Problem rule = p_.rule;
-    int64_t first = 0;
-    const auto next_heads = [&](int64_t heads, int64_t size) {
-      char* data = static_cast<char*>(mixed_.data) + first * size_of(mixed_.dtype);
-      first += heads * size;
-      return View<4>{
-          data,
-          mixed_.dtype,
-          {mixed_.stride[0], mixed_.stride[1], heads == 1 ? 0 : size, size == 1 ? 0 : 1}};
-    };
-    rule.q = next_heads(rule.key_heads, rule.key_dim);
-    rule.k = next_heads(rule.key_heads, rule.key_dim);
-    rule.v = next_heads(rule.value_heads, rule.value_dim);
+    delta_rule::Problem rule = rule_on(p_, mixed_);
     if (p_.journal) {
       rule.initial_state = p_.handover.staged;
       rule.sequences.initial_slots = rule.sequences.count;
