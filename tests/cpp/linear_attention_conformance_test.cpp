@@ -7,6 +7,7 @@
 #include "support/batches.h"
 #include "support/fixture.h"
 #include "support/linear_attention_case.h"
+#include "support/webgpu_limits.h"
 
 namespace dk::test {
 namespace {
@@ -105,7 +106,7 @@ TEST_P(LinearAttention, HeadSizesOfModels) {
   for (const dk_dtype dtype : {DK_BFLOAT16, DK_FLOAT32}) {
     check_case({dtype, 128, 128, {.tokens = tokens}, 1});
     check_case(as_dragon({dtype, 24, 96, {.tokens = tokens}}));
-    if ((small() || !on_cuda()) && dtype == DK_FLOAT32) continue;
+    if ((small() || !on_gpu()) && dtype == DK_FLOAT32) continue;
     check_case(as_dragon({dtype, 128, 512, {.tokens = tokens}, small() ? 1 : 2}));
   }
   check_case({DK_FLOAT16, 64, 64, {.tokens = tokens}, 1});
@@ -119,7 +120,7 @@ TEST_P(LinearAttention, WideKeys) {
     check_case(
         as_dragon({dtype, 576, small() ? 16 : 64, {.tokens = tokens, .states = States::kNone}}));
     check_case({dtype, 328, 24, Batch::packed({3, tokens}), 1});
-    if (small() || (dtype != DK_FLOAT32 && !on_cuda())) continue;  // The host has one path.
+    if (small() || (dtype != DK_FLOAT32 && !on_gpu())) continue;  // The host has one path.
     check_case(as_dragon({dtype, 1024, 256, {.tokens = 40}, 1}));
     check_case(as_dragon({dtype, 320, 16, {.tokens = 1100}}));
   }
@@ -264,9 +265,9 @@ TEST_P(LinearAttention, StateBeyondTheRangeOfFloat16) {
 TEST_P(LinearAttention, LargeNumberOfSequences) {
   if (small()) GTEST_SKIP() << "too large for an emulator or a sanitizer";
   // The host has no grid.
-  Batch packed = Batch::packed(Integers(on_cuda() ? 65540 : 500, 2));
+  Batch packed = Batch::packed(Integers(on_gpu() ? 65540 : 500, 2));
   packed.states = States::kNone;
-  const Batch rows = {.rows = on_cuda() ? 2048 : 20, .tokens = 1};
+  const Batch rows = {.rows = on_gpu() ? 2048 : 20, .tokens = 1};
   check_case({DK_BFLOAT16, 8, 8, packed, 1});
   check_case(as_dragon({DK_BFLOAT16, 8, 8, rows, 32}));
 }
@@ -279,6 +280,58 @@ TEST_P(LinearAttention, ManyChunksOfManyOrFewHeads) {
   check_case({DK_BFLOAT16, 16, 72, Batch::packed({700, 1, 0, 130, 300}), 6});
   check_case({DK_BFLOAT16, 8, 72, {.rows = 3, .tokens = 300, .states = States::kInPlace}, 25});
   check_case(as_dragon({DK_BFLOAT16, 136, 8, {.rows = 16, .tokens = 260}, 3}));
+}
+
+// The only calls that WebGPU's wide kernels take, so the hard decays are repeated here.
+TEST_P(LinearAttention, WithoutStates) {
+  if (kernel().name != "webgpu_wide") GTEST_SKIP() << "it is for the wide WebGPU kernels";
+  for (int order = 0; order < 4; ++order) {
+    const Batch batch = {.rows = 2, .tokens = order == 0 ? 131 : 12, .states = States::kNone};
+    Case spec = in_order({DK_FLOAT32, 19, 130, batch, 2, kDecays[1 + order % 3]}, order);
+    spec.key_is_query = order >= 2;
+    spec.shared_value = order % 2 == 1;
+    check_case(spec);
+    spec.heads = 1;
+    spec.decay = LinearDecay::kMultiplier;
+    for (const double gamma : {0.0, 1.0, -0.95, 0.5}) {
+      check_edited(spec, concat("decay ", gamma),
+                   [&](LinearAttentionCall& call) { call.decay.fill(gamma); });
+    }
+    spec.decay = LinearDecay::kLogPerHead;
+    for (const double g : {-10.0, -30.0, -HUGE_VAL}) {
+      check_edited(spec, concat("g ", g), [&](LinearAttentionCall& call) { call.g.fill(g); });
+    }
+  }
+  check_edited(as_dragon({DK_FLOAT32, 4, 4, {.tokens = 700, .states = States::kNone}, 1}),
+               "weak decay", [](LinearAttentionCall& call) { call.decay.fill(0.9999); });
+  const Batch few = {.tokens = 6, .states = States::kNone};
+  check_edited(as_dragon({DK_FLOAT32, small() ? 2056 : 65536, 8, few, 1}), "positive keys",
+               [](LinearAttentionCall& call) {
+                 call.q.generate([&](int64_t i) { return std::abs(call.q.values[i]); });
+               });
+}
+
+// With little workgroup memory, and a workspace that holds few terms and checkpoints at a time.
+TEST_P(LinearAttention, OnASmallAdapter) {
+  if (kernel().device.type != DK_DEVICE_WEBGPU) GTEST_SKIP() << "it is for WebGPU";
+  const WebGpuLimits limits("binding_bytes=98304,workgroup_bytes=16384");
+  check_case(as_dragon({DK_FLOAT32, 300, 70, {.tokens = 30, .states = States::kNone}}));
+  check_case({DK_FLOAT32, 41, 67, Batch::packed({21, 0, 9}), 2});
+}
+
+// lavapipe cuts long loops short without a word, so a call must be refused before that.
+TEST_P(LinearAttention, LongSequencesAreRightOrRefused) {
+  if (kernel().name != "webgpu_recurrent") GTEST_SKIP() << "it is for WebGPU's recurrent kernels";
+  check_case({DK_FLOAT32, 3, 3, {.tokens = backward() ? 9200 : 21600}, 1});
+  Case with_history = {DK_FLOAT32, 18, 5, {.tokens = 490}, 1};
+  with_history.history = true;
+  check_case(with_history);
+  if (webgpu_info().kind != DK_WEBGPU_SOFTWARE) return;
+  const LinearAttentionCall call = make({DK_FLOAT32, 1, 1, {.tokens = 70000}, 1});
+  const Outcome outcome = Launch(call, kernel()).run();
+  EXPECT_EQ(outcome.status, DK_ERROR_UNSUPPORTED);
+  EXPECT_NE(outcome.message.find("65535"), std::string::npos) << outcome.message;
+  expect_same_bits(call, "after a refusal", outcome, Outcome::before(call));
 }
 
 TEST_P(LinearAttention, RandomMixes) {

@@ -20,6 +20,8 @@ constexpr Row* kTable[] = {
     &row<kCudaChunked>,
     &row<kCudaRecurrent>,
 #endif
+    &row<kWebGpuWide>,
+    &row<kWebGpuRecurrent>,
     DK_ATTENTION_CPU_ROWS(kCpuGeneral),
     &row<kReference>,
 };

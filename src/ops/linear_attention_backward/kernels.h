@@ -12,6 +12,8 @@ namespace dk::linear_attention::backward {
 
 extern const Kernel<Problem> kCudaHopperWide;
 extern const Kernel<Problem> kCudaWide;
+extern const Kernel<Problem> kWebGpuWide;
+extern const Kernel<Problem> kWebGpuRecurrent;
 extern const Kernel<Problem> kReference;
 extern const Kernel<Problem> kCudaHopper;
 extern const Kernel<Problem> kCudaChunked;

@@ -213,20 +213,6 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-Job forward_job(const Problem& p) {
-  return {.scans = {{.reader = p.q,
-                     .writer = p.k,
-                     .value = p.v,
-                     .from = p.initial_state,
-                     .to = p.final_state,
-                     .history = p.history,
-                     .read_scale = static_cast<float>(p.scale)}},
-          .out = p.o,
-          .out_heads = p.heads,
-          .depth = p.key_dim,
-          .width = p.value_dim};
-}
-
 }  // namespace
 
 size_t workspace_bytes(const Problem& p, const Context& context, const Job& job) {
