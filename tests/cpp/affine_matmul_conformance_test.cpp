@@ -6,6 +6,7 @@
 #include "deltakern/affine_matmul.h"
 #include "deltakern/runtime.h"
 #include "support/fixture.h"
+#include "support/webgpu_limits.h"
 
 namespace dk::test {
 namespace {
@@ -296,7 +297,7 @@ TEST_P(AffineMatmul, ProjectionSizesOnAnyNumberOfThreads) {
   std::vector<Case> cases = {{.rows = 262, .depth = 2560},
                              {DK_FLOAT32, 8, 64, 140, 40, 1024},
                              {.bits = 3, .tokens = 2, .depth = 20480}};
-  if (on_cuda()) {
+  if (on_gpu()) {
     cases.insert(cases.end(), {{.tokens = 2, .rows = 8192, .depth = 2560},
                                {.rows = 2560, .depth = 4096, .constant_weights = true},
                                {DK_FLOAT16, 4, 128, 8, 5000, 640},
@@ -313,6 +314,13 @@ TEST_P(AffineMatmul, ProjectionSizesOnAnyNumberOfThreads) {
     dk_set_num_threads(3);
     if (first) expect_same_bits(call, "y", run(call).value().output, first->output);
   }
+}
+
+TEST_P(AffineMatmul, TensorsPastABindingAreSplit) {
+  if (kernel().device.type != DK_DEVICE_WEBGPU) GTEST_SKIP() << "only WebGPU has bindings";
+  const WebGpuLimits limits("binding_bytes=4096,workgroup_bytes=16384");
+  check({.tokens = 41, .rows = 301});
+  check({.bits = 0, .tokens = 3, .rows = 70});
 }
 
 TEST_P(AffineMatmul, SeededMixes) {

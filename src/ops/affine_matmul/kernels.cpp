@@ -20,6 +20,8 @@ constexpr Row* kTable[] = {
     &row<kCudaGemm>,
     &row<kCudaGeneral>,
 #endif
+    &row<kWebGpuGemv>,
+    &row<kWebGpuGemm>,
     DK_CPU_ROWS(kCpuGeneral),  // One for each instruction set, then this.
     &row<kReference>,
 };

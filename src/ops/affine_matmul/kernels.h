@@ -15,6 +15,8 @@ extern const Kernel<Problem> kCudaGemv;
 extern const Kernel<Problem> kCudaHopperGemm;
 extern const Kernel<Problem> kCudaGemm;
 extern const Kernel<Problem> kCudaGeneral;
+extern const Kernel<Problem> kWebGpuGemv;
+extern const Kernel<Problem> kWebGpuGemm;
 extern const Kernel<Problem> kReference;
 
 // The reference for rows [first, end) of W.
