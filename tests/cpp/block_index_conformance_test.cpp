@@ -336,6 +336,7 @@ TEST_P(BlockTopk, DecodeEqualsPrefill) {
     if (!expected) return;
     KernelRow decoder = kernel();
     if (decoder.name == "cuda_tiles") decoder.name = "cuda_decode";
+    if (decoder.name == "webgpu_tiles") decoder.name = "webgpu_decode";
     for (const int64_t t : {0, 1, 2, 39}) {
       BlockIndexCall step = whole;
       step.in["q"] = whole.in.at("q").take(1, {t});

@@ -13,6 +13,7 @@ constexpr Row* kTable[] = {
     &row<kCudaRows>,
     &row<kCudaGeneral>,
 #endif
+    &row<kWebGpuRows>,
     DK_CPU_ROWS(kCpuGeneral),
     &row<kReference>,
 };

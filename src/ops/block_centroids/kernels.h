@@ -14,6 +14,7 @@ namespace dk::block_centroids {
 extern const Kernel<Problem> kCudaRows;
 extern const Kernel<Problem> kCudaGeneral;
 extern const Kernel<Problem> kCpuGeneral;
+extern const Kernel<Problem> kWebGpuRows;
 extern const Kernel<Problem> kReference;
 
 // The op's name and table, for dispatch.

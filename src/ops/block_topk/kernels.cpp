@@ -14,6 +14,8 @@ constexpr Row* kTable[] = {
     &row<kCudaTiles>,
     &row<kCudaGeneral>,
 #endif
+    &row<kWebGpuDecode>,
+    &row<kWebGpuTiles>,
     DK_CPU_ROWS(kCpuGeneral),
     &row<kReference>,
 };

@@ -14,6 +14,8 @@ extern const Kernel<Problem> kCudaDecode;
 extern const Kernel<Problem> kCudaTiles;
 extern const Kernel<Problem> kCudaGeneral;
 extern const Kernel<Problem> kCpuGeneral;
+extern const Kernel<Problem> kWebGpuDecode;
+extern const Kernel<Problem> kWebGpuTiles;
 extern const Kernel<Problem> kReference;
 
 // The op's name and table, for dispatch.
