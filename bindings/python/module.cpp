@@ -90,6 +90,8 @@ NB_MODULE(_native, module) {
   dk::python::bind_ops(module);
   dk::python::bind_kernels(module);
   dk::python::bind_layer(module);
+  dk::python::bind_webgpu(module);
+  dk::python::bind_webgpu_layer(module);
   dk::python::bind_xla(module);
   dk::python::bind_plain_tensors(module);
   module.def("advise_huge_pages", dk::python::advise_huge_pages);

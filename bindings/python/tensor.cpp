@@ -47,6 +47,8 @@ void convert_tensor(const char* op, const char* name, const DLTensor& source, dk
   const DLDeviceType device = source.device.device_type;
   if (device == kDLCUDA) {
     tensor.device = {DK_DEVICE_CUDA, source.device.device_id};
+  } else if (device == kDLWebGPU) {
+    tensor.device = {DK_DEVICE_WEBGPU, source.device.device_id};
   } else if (device == kDLCPU || device == kDLCUDAHost) {
     tensor.device = {DK_DEVICE_CPU, 0};
   } else {

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "abi/platforms.h"
+#include "abi/staging.h"
 #include "abi/status.h"
 #include "core/dispatch.h"
 #include "core/error.h"
@@ -63,10 +64,19 @@ void with_call(const Args* given_args, const dk_call* given_call, Action action)
 }
 
 template <auto kValidate, class Args>
+void revalidate(const Call& call, void (*use)(void* self, const void* problem), void* self) {
+  const auto problem = kValidate(*static_cast<const Args*>(call.args));
+  use(self, &problem);
+}
+
+template <auto kValidate, class Args>
 dk_status run_op(const Op& op, const Args* args, const dk_call* options) {
   return guard(op.name, [&] {
     const CallProfile profile;
-    with_call<kValidate>(args, options, [&](const Call& call) { dispatch(op, call, profile); });
+    with_call<kValidate>(args, options, [&](const Call& call) {
+      if (!needs_staging(op, call)) return dispatch(op, call, profile);
+      dispatch_staged(op, call, revalidate<kValidate, Args>, profile);
+    });
   });
 }
 
@@ -74,8 +84,11 @@ template <auto kValidate, class Args>
 dk_status plan_op(const Op& op, const Args* args, const dk_call* options, dk_plan* out) {
   return guard(op.name, [&] {
     check_struct("plan", out);
-    with_call<kValidate>(args, options,
-                         [&](const Call& call) { write_struct(plan(op, call), out); });
+    with_call<kValidate>(args, options, [&](const Call& call) {
+      write_struct(needs_staging(op, call) ? plan_staged(op, call, revalidate<kValidate, Args>)
+                                           : plan(op, call),
+                   out);
+    });
   });
 }
 

@@ -6,9 +6,12 @@
 
 #include "core/describe.h"
 #include "core/error.h"
+#include "core/relocation.h"
 
 namespace dk {
 namespace {
+
+constinit thread_local Relocation* current_relocation = nullptr;
 
 // Kernels can add a few sizes or offsets of this magnitude, in bytes, without overflow.
 constexpr int64_t kLargestSize = int64_t{1} << 56;
@@ -82,6 +85,10 @@ Reach measure(const char* name, const dk_tensor& tensor, const Expected& expecte
 
 }  // namespace
 
+RelocationScope::RelocationScope(Relocation& relocation) { current_relocation = &relocation; }
+
+RelocationScope::~RelocationScope() { current_relocation = nullptr; }
+
 void* Arguments::add(const char* name, const dk_tensor& tensor, const Expected& expected,
                      std::span<int64_t> strides) {
   if (tensor.dtype < DK_FLOAT32 || tensor.dtype > DK_UINT32 ||
@@ -109,13 +116,14 @@ void* Arguments::add(const char* name, const dk_tensor& tensor, const Expected& 
          excess, " past that");
   }
   footprints_.at(count_++) = footprint;
-  return static_cast<char*>(tensor.data) + tensor.byte_offset;
+  void* data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  return current_relocation != nullptr ? current_relocation->place(footprint, data) : data;
 }
 
 inline void Arguments::check_device(const char* name, const dk_tensor& tensor) {
   // Frameworks differ in the index that they give the host.
-  const bool on_host = tensor.device.type == DK_DEVICE_CPU;
-  const dk_device device = on_host ? dk_device{} : tensor.device;
+  dk_device device = tensor.device.type == DK_DEVICE_CPU ? dk_device{} : tensor.device;
+  if (current_relocation != nullptr) device = current_relocation->device();
   if (device_source_ == nullptr) {
     if (device.type < DK_DEVICE_CPU || device.type > DK_DEVICE_WEBGPU || device.index < 0) {
       fail(DK_ERROR_DEVICE, name, ": expected a cpu, cuda or webgpu device, got ",
@@ -127,7 +135,7 @@ inline void Arguments::check_device(const char* name, const dk_tensor& tensor) {
     fail(DK_ERROR_DEVICE, name, ": expected the device of ", device_source_, " (",
          describe_device(device_), "), got ", describe_device(device));
   }
-  if (!on_host && tensor.dtype == DK_FLOAT64) {
+  if (device.type != DK_DEVICE_CPU && tensor.dtype == DK_FLOAT64) {
     fail(DK_ERROR_DTYPE, name, ": expected float32, bfloat16 or float16 on ",
          describe_device(device), ", got float64");
   }
@@ -135,6 +143,7 @@ inline void Arguments::check_device(const char* name, const dk_tensor& tensor) {
 
 void Arguments::check_writable(const char* in_place) {
   const Footprint& output = footprints_[count_ - 1];
+  if (current_relocation != nullptr) current_relocation->note_output(output);
   if (!axes_nest(*output.tensor)) {
     fail_strides(output.name, *output.tensor, "an output whose axes do not overlap");
   }

@@ -117,6 +117,14 @@ Choice walk(const Rows& rows, const Call& call, bool must_fit, std::string* decl
            backend_name(backend), " is unavailable: ", reason);
     }
   }
+  bool has_row = false;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    has_row = has_row || device_type_of(rows[i].backend()) == device.type;
+  }
+  if (!has_row) {
+    fail(DK_ERROR_UNSUPPORTED, "no kernel of this op runs on ", describe_device(device),
+         ": run it on host tensors with back end cpu or auto, or on CUDA tensors");
+  }
   std::string declined;
   walk(rows, call, false, &declined);
   if (!declined.empty()) declined.pop_back();

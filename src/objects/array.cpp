@@ -10,6 +10,8 @@
 #include "core/view.h"
 #include "platform/cuda/device.h"
 #include "platform/cuda/memory.h"
+#include "platform/webgpu/adapters.h"
+#include "platform/webgpu/memory.h"
 
 namespace dk::objects {
 namespace {
@@ -23,6 +25,8 @@ constexpr bool kWithCuda = false;
 constexpr std::align_val_t kAlignment{DK_WORKSPACE_ALIGNMENT};
 
 bool on_host(dk_device device) { return device.type == DK_DEVICE_CPU; }
+
+bool on_webgpu(dk_device device) { return device.type == DK_DEVICE_WEBGPU; }
 
 std::byte* first_byte(const dk_tensor& tensor) {
   return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
@@ -48,6 +52,10 @@ void copy_dense(const dk_tensor& to, const dk_tensor& from, [[maybe_unused]] voi
   if (bytes == 0 || first_byte(to) == first_byte(from)) return;
   if (on_host(to.device) && on_host(from.device)) {
     std::memmove(first_byte(to), first_byte(from), bytes);
+  } else if (on_webgpu(to.device)) {
+    (on_host(from.device) ? webgpu::upload : webgpu::copy)(first_byte(to), first_byte(from), bytes);
+  } else if (on_webgpu(from.device)) {
+    webgpu::download(first_byte(to), first_byte(from), bytes);
   } else if constexpr (kWithCuda) {
     const int index = on_host(to.device) ? from.device.index : to.device.index;
     cuda::copy(index, first_byte(to), first_byte(from), bytes, stream);
@@ -55,7 +63,8 @@ void copy_dense(const dk_tensor& to, const dk_tensor& from, [[maybe_unused]] voi
   }
 }
 
-// Between host tensors with any strides. Their dtypes are the same, or both floating.
+}  // namespace
+
 void convert(const dk_tensor& to, const dk_tensor& from) {
   const int64_t element = size_of(to.dtype);
   const auto count = static_cast<int64_t>(bytes_of(to)) / element;
@@ -78,22 +87,28 @@ void convert(const dk_tensor& to, const dk_tensor& from) {
   }
 }
 
-}  // namespace
-
 dk_device usable_device(const char* name, dk_device device) {
   if (on_host(device)) return {};
-  if (device.type != DK_DEVICE_CUDA) {
-    fail(DK_ERROR_DEVICE, name, ": expected a cpu or cuda device, got ", describe_device(device));
+  if (device.type != DK_DEVICE_CUDA && !on_webgpu(device)) {
+    fail(DK_ERROR_DEVICE, name, ": expected a cpu, cuda or webgpu device, got ",
+         describe_device(device));
   }
-  if (const char* reason = backend_unavailable(Backend::kCuda)) {
+  if (const char* reason =
+          backend_unavailable(on_webgpu(device) ? Backend::kWebGpu : Backend::kCuda)) {
     fail(DK_ERROR_DEVICE, name, ": cannot use ", describe_device(device), ": ", reason);
   }
-  if constexpr (kWithCuda) cuda::device_info(device.index);  // Throws if there is none.
+  // These throw if there is none.
+  if (on_webgpu(device)) {
+    webgpu::adapter_at(device.index);
+  } else if constexpr (kWithCuda) {
+    cuda::device_info(device.index);
+  }
   return device;
 }
 
 void synchronize(dk_device device, [[maybe_unused]] void* stream) {
   if (on_host(device)) return;
+  if (on_webgpu(device)) return webgpu::flush(device.index, /*wait=*/true);
   if constexpr (kWithCuda) cuda::synchronize(device.index, stream);
 }
 
@@ -118,6 +133,8 @@ Block::Block(dk_device device, size_t bytes) : data_(nullptr, Release{device}), 
   if (bytes == 0) return;
   if (on_host(device)) {
     data_.reset(::operator new(bytes, kAlignment));
+  } else if (on_webgpu(device)) {
+    data_.reset(webgpu::allocate(device.index, bytes));
   } else if constexpr (kWithCuda) {
     data_.reset(cuda::allocate(device.index, bytes));
   }
@@ -126,6 +143,8 @@ Block::Block(dk_device device, size_t bytes) : data_(nullptr, Release{device}), 
 void Block::Release::operator()(void* data) const {
   if (on_host(device)) {
     ::operator delete(data, kAlignment);
+  } else if (on_webgpu(device)) {
+    webgpu::release_quietly(data);
   } else if constexpr (kWithCuda) {
     cuda::release(device.index, data);
   }
@@ -141,6 +160,8 @@ void Array::clear([[maybe_unused]] void* stream) const {
   if (block_.size() == 0) return;
   if (on_host(view_.device)) {
     std::memset(block_.data(), 0, block_.size());
+  } else if (on_webgpu(view_.device)) {
+    webgpu::clear(block_.data(), block_.size());
   } else if constexpr (kWithCuda) {
     cuda::clear(view_.device.index, block_.data(), block_.size(), stream);
   }
@@ -150,6 +171,14 @@ Transfer::Transfer(const char* name, const dk_tensor& given, Direction direction
                    const dk_tensor& own)
     : given_(given), own_(own), direction_(direction) {
   usable_device(name, given.device);
+  if (!on_host(given.device) && !on_host(own.device) && given.device.type != own.device.type) {
+    fail(DK_ERROR_DEVICE, name, ": expected a tensor on cpu or ", describe_device(own.device),
+         ", got one on ", describe_device(given.device));
+  }
+  if (on_webgpu(given.device) && is_dense(given) && bytes_of(given) != 0) {
+    const auto held = webgpu::lock();
+    webgpu::find_buffer(name, reinterpret_cast<uintptr_t>(first_byte(given)), bytes_of(given));
+  }
   if (given.dtype == own.dtype && is_dense(given)) return;
   if (on_host(given.device)) {
     staged_ = Array({}, own.dtype, shape_of(own));

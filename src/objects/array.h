@@ -1,4 +1,4 @@
-// Tensors that the library owns, on the host or a CUDA device, and copies to and from them.
+// Tensors that the library owns, on the host or a GPU, and copies to and from them.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +14,7 @@ namespace dk::objects {
 // The device, with the host's index at 0. Throws unless this process can allocate there.
 dk_device usable_device(const char* name, dk_device device);
 
-// Waits for the stream of a CUDA device.
+// Waits for a WebGPU adapter, or for the stream of a CUDA device.
 void synchronize(dk_device device, void* stream);
 
 // A dense row-major view.
@@ -26,6 +26,9 @@ dk_tensor slice(dk_tensor tensor, int axis, int64_t begin, int64_t count);
 inline std::span<const int64_t> shape_of(const dk_tensor& tensor) {
   return {tensor.shape, static_cast<size_t>(tensor.ndim)};
 }
+
+// Copies between host tensors with any strides. Their dtypes are the same, or both floating.
+void convert(const dk_tensor& to, const dk_tensor& from);
 
 // Uninitialised memory, aligned to DK_WORKSPACE_ALIGNMENT.
 class Block {

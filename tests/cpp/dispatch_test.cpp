@@ -123,7 +123,7 @@ TEST_F(Dispatch, DeviceTensorsNeverReachAHostRow) {
   device_ = {DK_DEVICE_WEBGPU, 0};
   EXPECT_TRUE(backend_unavailable(Backend::kWebGpu) != nullptr
                   ? refused(DK_ERROR_DEVICE, "back end webgpu is unavailable")
-                  : refused(DK_ERROR_UNSUPPORTED, "the tensors are on another kind of device"));
+                  : refused(DK_ERROR_UNSUPPORTED, "no kernel of this op runs on webgpu:0"));
   options_.backend = "reference";
   EXPECT_TRUE(refused(DK_ERROR_DEVICE, "backend: expected one that runs on webgpu:0"));
   options_.kernel = "last";

@@ -158,7 +158,7 @@ class Layer : public DeviceTest {
     auto kernel = make<dk_kernel>();
     kernel.op = "affine_matmul";
     kernel.name = name;
-    kernel.backend = on_cuda() ? "cuda" : "cpu";
+    kernel.backend = on_gpu() ? (on_cuda() ? "cuda" : "webgpu") : "cpu";
     kernel.supports = [](void*, const void* args, const dk_call*) {
       return static_cast<const dk_affine_matmul_args*>(args)->x->shape[1] == 64 ? nullptr : "no";
     };
@@ -189,7 +189,7 @@ TEST_P(Layer, PrefillAndDecodeEqualTheReference) {
   check(DK_BFLOAT16, {{4, 64}}, 2);
   check(DK_FLOAT16, {{8, 128}, {8, 128}, {}, {}, {8, 32}}, 1);
   check(DK_FLOAT32, {{2, 32}, {3, 64}, {5, 128}, {5, 32}, {6, 64}}, 1);
-  if (!on_cuda()) check(DK_FLOAT64, {{}}, 1);
+  if (!on_gpu()) check(DK_FLOAT64, {{}}, 1);
 }
 
 TEST_P(Layer, TakesStridedWeightsAndWorksInPlaceInTheCallersWorkspace) {

@@ -238,8 +238,8 @@ TEST_P(StateObject, ARefusedCallChangesNothing) {
                  [&] { state.import_from(zeros, *view(history.slice(2, 0, 2)), 0); });
   expect_refusal(DK_ERROR_VALUE, "offset: expected 0 or more",
                  [&] { state.import_from(zeros, *view(history), -1); });
-  if (on_cuda()) {
-    expect_refusal(DK_ERROR_DTYPE, "history: expected float32 on cuda:0",
+  if (on_gpu()) {
+    expect_refusal(DK_ERROR_DTYPE, "history: expected float32 on ",
                    [&] { state.import_from(zeros, *view(history.as(DK_FLOAT16)), 0); });
     history.lay_out(Layout::kChannelFirst);
     expect_refusal(DK_ERROR_SHAPE, "history: expected a dense tensor",
@@ -274,9 +274,9 @@ TEST_P(StateObject, RefusesBadConfigurations) {
   refuses(DK_ERROR_SHAPE, "do not overflow", config_of({.width = INT64_MAX}));
   refuses(DK_ERROR_DTYPE, "config.dtype", config_of({.dtype = DK_INT32}));
   refuses(DK_ERROR_VALUE, "config.state_layout", config_of({.state_layout = 2}));
-  refuses(DK_ERROR_DEVICE, "config.device", config_of({}, {DK_DEVICE_WEBGPU, 0}));
+  refuses(DK_ERROR_DEVICE, "config.device", config_of({}, {DK_DEVICE_WEBGPU + 1, 0}));
   refuses(DK_ERROR_DEVICE, "cuda:1000", config_of({}, {DK_DEVICE_CUDA, 1000}));
-  if (on_cuda()) refuses(DK_ERROR_DTYPE, "got float64", config_of({.dtype = DK_FLOAT64}));
+  if (on_gpu()) refuses(DK_ERROR_DTYPE, "got float64", config_of({.dtype = DK_FLOAT64}));
   EXPECT_EQ(dk_state_reset(nullptr, nullptr), DK_ERROR_VALUE);
   EXPECT_STREQ(dk_last_error(), "state_reset: state: expected a pointer, got NULL");
   dk_state_destroy(nullptr);
@@ -298,7 +298,7 @@ TEST_P(StateObject, UsesTheCallersWorkspaceAndStream) {
     --tight.workspace_bytes;
     expect_refusal(DK_ERROR_WORKSPACE, "workspace: ", [&] { state.mix(args, tight); });
   }
-  if (!on_cuda()) {
+  if (!on_gpu()) {
     state.mix(args, options);
   } else {
 #ifdef DK_WITH_CUDA

@@ -10,12 +10,14 @@
 #include "support/cuda.h"
 #include "support/fixture.h"
 #include "support/placed_tensor.h"
+#include "support/webgpu.h"
 
 namespace dk::test {
 
 class DeviceTest : public testing::TestWithParam<dk_device_type> {
  protected:
   void SetUp() override {
+    if (GetParam() == DK_DEVICE_WEBGPU && !why_no_webgpu().empty()) GTEST_SKIP() << why_no_webgpu();
     for (const dk_backend_info& info : deltakern::backends()) {
       if (on_cuda() && std::string(info.name) == "cuda" && info.available == 0) {
         GTEST_SKIP() << info.reason;
@@ -30,7 +32,9 @@ class DeviceTest : public testing::TestWithParam<dk_device_type> {
     dk_reset_fallbacks();
   }
 
-  static dk_device device() { return {GetParam(), 0}; }
+  static dk_device device() {
+    return {GetParam(), GetParam() == DK_DEVICE_WEBGPU ? webgpu_adapter() : 0};
+  }
   static bool on_cuda() { return GetParam() == DK_DEVICE_CUDA; }
   static bool on_gpu() { return GetParam() != DK_DEVICE_CPU; }
 
@@ -84,9 +88,10 @@ class DeviceTest : public testing::TestWithParam<dk_device_type> {
   std::list<PlacedTensor> placed_;
 };
 
-inline constexpr dk_device_type kDevices[] = {DK_DEVICE_CPU, DK_DEVICE_CUDA};
+inline constexpr dk_device_type kDevices[] = {DK_DEVICE_CPU, DK_DEVICE_CUDA, DK_DEVICE_WEBGPU};
 
 inline std::string device_label(const testing::TestParamInfo<dk_device_type>& info) {
+  if (info.param == DK_DEVICE_WEBGPU) return "webgpu";
   return info.param == DK_DEVICE_CUDA ? "cuda" : "cpu";
 }
 
