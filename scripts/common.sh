@@ -29,6 +29,13 @@ need() {
     apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+need_test_packages() {
+  need "${GTEST_ROOT:-/usr}/include/gtest/gtest.h=libgtest-dev"
+  if command -v apt-get >/dev/null; then
+    need /usr/share/vulkan/implicit_layer.d/VkLayer_MESA_device_select.json=mesa-vulkan-drivers
+  fi
+}
+
 # Makes the virtual environment if it is missing, and puts it first on the PATH.
 use_venv() {
   if [[ ! -x $VENV/bin/pip ]]; then

@@ -6,6 +6,7 @@
  * - The caller owns every tensor, the workspace and the stream.
  * - A CUDA call neither allocates, synchronises nor reads device memory on the host, so it can be
  *   captured in a CUDA graph.
+ * - WebGPU calls ignore the stream, and webgpu.h says when they run.
  * - Strings that the library returns last as long as the process, unless noted.
  * - A refused call has written nothing. Every function is thread-safe.
  * - The state and layer objects own memory, and their headers say where they differ from this.

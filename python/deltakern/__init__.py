@@ -1,10 +1,11 @@
 """Kernels for linear-recurrent attention.
 
 This module chooses and reports what runs, and imports no framework. The operations are in
-`deltakern.torch`, `deltakern.jax`, `deltakern.compat` and `deltakern.transformers`.
+`deltakern.torch`, `deltakern.jax`, `deltakern.webgpu`, `deltakern.compat` and
+`deltakern.transformers`.
 """
 
-from deltakern import _native
+from deltakern import _native, _wgpu_library
 from deltakern._errors import FallbackError, FallbackWarning, LaunchError, UnsupportedError
 from deltakern._kernels import (
     Kernel,
@@ -30,6 +31,8 @@ from deltakern._settings import (
     status,
     use_backend,
 )
+
+_wgpu_library.announce()
 
 __version__ = _native.version()
 

@@ -298,7 +298,7 @@ TEST_P(StateObject, UsesTheCallersWorkspaceAndStream) {
     --tight.workspace_bytes;
     expect_refusal(DK_ERROR_WORKSPACE, "workspace: ", [&] { state.mix(args, tight); });
   }
-  if (!on_gpu()) {
+  if (!on_cuda()) {
     state.mix(args, options);
   } else {
 #ifdef DK_WITH_CUDA

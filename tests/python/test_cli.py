@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import deltakern
-from deltakern.cli import main
+from deltakern.cli import devices, main
 
 
 def command(*arguments, hidden=()):
@@ -24,6 +24,7 @@ def test_info_needs_no_framework():
     result = command("info", hidden=["torch", "numpy", "rich", "transformers"])
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith(f"deltakern {deltakern.__version__}\n")
+    devices.start_webgpu()
     for backend in deltakern.status().backends.values():
         assert backend.reason in result.stdout
     for kernel in deltakern.kernels():

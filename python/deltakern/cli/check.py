@@ -26,7 +26,7 @@ from deltakern.cli.cases import (
     TopkCase,
 )
 from deltakern.cli.contender import DeclinedError
-from deltakern.cli.errors import one_line
+from deltakern.cli.errors import UsageError, one_line
 from deltakern.cli.inputs import make_inputs, with_own_state
 from deltakern.cli.tables import Table
 
@@ -108,7 +108,12 @@ def _attention_cases() -> Iterator[tuple[Case, str]]:
 
 def run(options: argparse.Namespace) -> int:
     """Returns 1 if any kernel is off by more than its limit, or fails."""
-    targets = [devices.choose(options.device)] if options.device else devices.usable()
+    if options.device == "webgpu":
+        if reason := devices.why_no_webgpu():
+            raise UsageError(f"webgpu is unavailable: {reason}")
+        targets = ["webgpu"]
+    else:
+        targets = [devices.choose(options.device)] if options.device else devices.usable()
     kernels = ours.choose_kernels(options.kernels, targets)
     outcomes: dict[tuple[Kernel, str], list[_Outcome]] = {}
     for case, decay in all_cases():

@@ -1,6 +1,9 @@
 """Which devices both deltakern and torch can use."""
 
+import contextlib
+
 import deltakern
+from deltakern import _native
 from deltakern.cli.errors import UsageError
 
 
@@ -14,6 +17,21 @@ def usable() -> list[str]:
     import torch
 
     return [device for device in built() if device == "cpu" or torch.cuda.is_available()]
+
+
+def start_webgpu() -> None:
+    """Looks for adapters, so that the status shows them or why there are none."""
+    with contextlib.suppress(RuntimeError):
+        _native.webgpu_adapters()
+
+
+def why_no_webgpu() -> str | None:
+    """Why host tensors have no WebGPU adapter to run on, if they have none."""
+    try:
+        _native.webgpu_get_adapter()
+    except (RuntimeError, ValueError) as error:
+        return str(error).partition(": ")[2]
+    return None
 
 
 def choose(requested: str | None) -> str:

@@ -3,11 +3,13 @@
 import argparse
 
 import deltakern
+from deltakern.cli import devices
 from deltakern.cli.tables import Table
 
 
 def run(_options: argparse.Namespace) -> int:
     """Prints the version, the back ends, and each op's kernels, best first."""
+    devices.start_webgpu()
     status = deltakern.status()
     backends = Table(["Back end", "Status", "Detail"])
     for backend in status.backends.values():

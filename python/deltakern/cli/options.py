@@ -84,8 +84,8 @@ def _add_device(parser: argparse.ArgumentParser, default: str) -> None:
 
 
 def _add_check(parser: argparse.ArgumentParser) -> None:
-    _add_device(parser, "both")
     add = parser.add_argument
+    add("--device", choices=["cpu", "cuda", "webgpu"], help="default: cpu and cuda")
     add("--kernels", type=_names, metavar="NAMES", help="only these, separated by commas")
     add("-v", "--verbose", action="store_true", help="show every case, not only the worst")
 

@@ -37,7 +37,11 @@ def device_of(kernel: deltakern.Kernel) -> str:
 
 def choose_kernels(names: Sequence[str] | None, devices: Sequence[str]) -> list[deltakern.Kernel]:
     """The named kernels; without names, all that can run on `devices` but the reference."""
-    here = [kernel for kernel in deltakern.kernels() if device_of(kernel) in devices]
+    here = [
+        kernel
+        for kernel in deltakern.kernels()
+        if ("webgpu" if kernel.backend == "webgpu" else device_of(kernel)) in devices
+    ]
     usable = [kernel for kernel in here if kernel.unavailable is None]
     if names is None:
         return [kernel for kernel in usable if kernel.name != REFERENCE]

@@ -1,0 +1,29 @@
+"""The operations on arrays that stay on a WebGPU adapter. It needs NumPy, and no framework."""
+
+from deltakern.webgpu._adapters import (
+    Adapter,
+    adapter,
+    adapters,
+    flush,
+    synchronize,
+    use_adapter,
+)
+from deltakern.webgpu._array import Array, array, zeros
+from deltakern.webgpu._layer import Layer, State
+from deltakern.webgpu._ops import arguments, run
+
+__all__ = [
+    "Adapter",
+    "Array",
+    "Layer",
+    "State",
+    "adapter",
+    "adapters",
+    "arguments",
+    "array",
+    "flush",
+    "run",
+    "synchronize",
+    "use_adapter",
+    "zeros",
+]
