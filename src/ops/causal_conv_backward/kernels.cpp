@@ -14,6 +14,7 @@ constexpr Row* kTable[] = {
     &row<kCudaChannelFirst>,
     &row<kCudaGeneral>,
 #endif
+    &row<kWebGpuTiles>,
     &row<kWebGpuGeneral>,
     DK_CPU_ROWS(kCpuGeneral),  // One for each instruction set, then this.
     &row<kReference>,

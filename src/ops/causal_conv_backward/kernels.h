@@ -14,6 +14,7 @@ extern const Kernel<Problem> kCudaChannelLast;
 extern const Kernel<Problem> kCudaChannelFirst;
 extern const Kernel<Problem> kCudaGeneral;
 extern const Kernel<Problem> kCpuGeneral;
+extern const Kernel<Problem> kWebGpuTiles;
 extern const Kernel<Problem> kWebGpuGeneral;
 extern const Kernel<Problem> kReference;
 

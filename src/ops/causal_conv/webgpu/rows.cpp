@@ -1,18 +1,13 @@
 // The convolution on WebGPU.
 #include <algorithm>
-#include <utility>
 
 #include "ops/causal_conv/kernels.h"
 #include "ops/causal_conv/webgpu/operands.h"
-#include "platform/webgpu/software.h"
 
 namespace dk::causal_conv {
 namespace {
 
-using webgpu::Access;
-
 constexpr int64_t kGeneralTile = 16;
-constexpr int64_t kMaxTileWidth = 5;
 
 // Without `whole`, only the states, the first W - 1 outputs and the tokens of no sequence.
 void launch_general(const Problem& p, const Context& context, bool whole) {
@@ -47,42 +42,16 @@ void run_general(const Problem& p, const Context& context) {
 }
 
 Verdict supports_tiles(const Problem& p, const Context& context) {
-  if (!p.y || p.sequences.tokens < std::max<int64_t>(p.width, 2)) {
-    return declines("the call is an update");
-  }
-  if (p.width > kMaxTileWidth) return declines("W is above 5");
-  if (p.width != 4 && webgpu::is_software(context)) {
-    return declines("a software adapter builds it only for W = 4");
-  }
-  return supports_general(p, context);
+  const Verdict verdict = supports_blocks(p, context);
+  return verdict.kind == Verdict::kAccepts ? supports_general(p, context) : verdict;
 }
 
 void run_tiles(const Problem& p, const Context& context) {
-  const Sequences& sequences = p.sequences;
-  const bool along_tokens = p.x.stride[1] == 1 && p.x.stride[2] != 1;
-  const auto oriented = [&](View<3> view) {
-    if (along_tokens) std::swap(view.stride[1], view.stride[2]);
-    return view;
-  };
-  const int64_t last_size = along_tokens ? sequences.tokens : p.channels;
-  const webgpu::Shape shape = {sequences.batch, along_tokens ? p.channels : sequences.tokens,
-                               last_size};
-  const Access access = webgpu::tuned_access(context);
-  const int64_t blocks = along_tokens ? 1 : 2;
-  const int64_t tiles = sequences.tile_count(4 * blocks);
-  const int64_t threads = tiles * ceil_div<int64_t>(p.channels, 4);
-  declare_taps(p, context, "ops/causal_conv/webgpu/tiles.wgsl", access)
-      .constant("WIDTH", p.width)
-      .constant("BLOCKS", blocks)
-      .constant("ALONG_TOKENS", along_tokens)
-      .constant("ROLLED", webgpu::is_software(context))
-      .constant("WHOLE", last_size % 4 == 0)
-      .param("threads", threads)
-      .param("tiles", tiles)
-      .input("x", oriented(p.x), shape, access)
-      .input("residual", oriented(p.residual), shape, access)
-      .output("y", oriented(p.y), shape, access)
-      .run(ceil_div<int64_t>(threads, kWebGpuThreads));
+  const int64_t blocks = is_along_tokens(p) ? 1 : 2;
+  const int64_t tiles = p.sequences.tile_count(4 * blocks);
+  declare_blocks(p, context, "ops/causal_conv/webgpu/tiles.wgsl",
+                 {p.residual, p.y, {}, blocks, tiles})
+      .run(block_groups(p, tiles));
   launch_general(p, context, /*whole=*/false);
 }
 

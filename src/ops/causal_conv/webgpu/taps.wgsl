@@ -16,6 +16,14 @@ fn id_at(s: Sequence, t: i32) -> vec2i {
 
 fn has_output(s: Sequence, id: vec2i) -> bool { return !s.padding && id.y >= 0; }
 
+// The gradient of the activation's argument, `sum`, from that of its result.
+fn through_activation(sum: f32, grad: f32) -> f32 {
+  let gate = sigmoid(sum);
+  let plain = select(grad, 0.0, params.activation == ACTIVATION_RELU && sum <= 0.0);
+  return select(plain, grad * gate * (1.0 + sum * (1.0 - gate)),
+                params.activation == ACTIVATION_SILU);
+}
+
 fn activated(x: f32) -> f32 {
   let plain = select(x, 0.0, params.activation == ACTIVATION_RELU && x < 0.0);
   return select(plain, x * sigmoid(x), params.activation == ACTIVATION_SILU);

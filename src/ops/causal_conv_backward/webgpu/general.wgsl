@@ -3,18 +3,14 @@
 //
 // The tasks are each sequence's initial state, then params.tiles tiles, then tiles of the tokens
 // that may belong to no sequence. An input's terms are added earliest output first, in any tile.
+//
+// After tiles.wgsl, only the ends are left. The first task of a sequence then has WIDTH - 1 tokens
+// too, and its one tile redoes those that the final state holds.
 #include "ops/causal_conv/webgpu/channel.wgsl"
 
 var<private> taps: array<f32, WIDTH>;
 var<private> tap_sums: array<f32, WIDTH>;
 var<private> bias_sum: f32;
-
-fn through_activation(sum: f32, grad: f32) -> f32 {
-  let gate = sigmoid(sum);
-  let plain = select(grad, 0.0, params.activation == ACTIVATION_RELU && sum <= 0.0);
-  return select(plain, grad * gate * (1.0 + sum * (1.0 - gate)),
-                params.activation == ACTIVATION_SILU);
-}
 
 fn store_input(s: Sequence, n: i32, channel: i32, t: i32, from_outputs: f32) {
   var grad = from_outputs;
@@ -29,8 +25,8 @@ fn store_input(s: Sequence, n: i32, channel: i32, t: i32, from_outputs: f32) {
   }
 }
 
-// Writes the gradients of the times [begin, end), and adds their outputs' terms to the sums.
-fn run_times(s: Sequence, n: i32, channel: i32, begin: i32, end: i32) {
+// Writes the gradients of the times [begin, end), and may add their outputs' terms to the sums.
+fn run_times(s: Sequence, n: i32, channel: i32, begin: i32, end: i32, adds: bool) {
   // Of the times t - WIDTH + 1 to t.
   var inputs: array<f32, WIDTH>;
   var ids: array<vec2i, WIDTH>;
@@ -51,11 +47,12 @@ fn run_times(s: Sequence, n: i32, channel: i32, begin: i32, end: i32) {
       sum = select(sum, fma(taps[j], inputs[j], sum), all(ids[j] == id));
     }
     let grad_sum = through_activation(sum, grad);
-    if counts && t < end { bias_sum += grad_sum; }
+    let own = adds && t < end;
+    if counts && own { bias_sum += grad_sum; }
     for (var j = 0; j < WIDTH; j++) {
       let reaches = counts && all(ids[j] == id);
       grads[j] = select(grads[j], fma(taps[j], grad_sum, grads[j]), reaches);
-      tap_sums[j] = select(tap_sums[j], fma(inputs[j], grad_sum, tap_sums[j]), reaches && t < end);
+      tap_sums[j] = select(tap_sums[j], fma(inputs[j], grad_sum, tap_sums[j]), reaches && own);
     }
 
     if exists && t < end {
@@ -85,16 +82,21 @@ fn run_task(task: i32, channel: i32) {
     return;
   }
   var n = task;
-  var times = vec2i(-params.grad_columns, 0);
-  if tile >= 0 {
+  let ends_only = params.ends_only != 0;
+  var times = vec2i(-params.grad_columns, select(0, WIDTH - 1, ends_only));
+  let redoes = tile >= 0 && ends_only;
+  if redoes {
+    n = tile;
+  } else if tile >= 0 {
     n = sequence_of_tile(tile, TILE);
     let first = (tile - first_tile(n, TILE)) * TILE;
     times = vec2i(max(first, 0), first + TILE);
   }
   let s = fetch_sequence(n);
   if tile < 0 && channel == 0 { report_faults(s); }
+  if redoes { times = vec2i(max(s.length - params.final_columns, WIDTH - 1), s.length); }
   let end = min(times.y, s.length);
-  if times.x < end { run_times(s, n, channel, times.x, end); }
+  if times.x < end { run_times(s, n, channel, times.x, end, !redoes); }
 }
 
 fn run(group: i32, thread: i32) {
