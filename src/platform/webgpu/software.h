@@ -12,9 +12,10 @@ inline bool is_software(const Context& context) {
   return adapter_at(context.device.index).kind == DK_WEBGPU_SOFTWARE;
 }
 
-// For the hot tensors of a tuned row.
-inline Access tuned_access(const Context& context) {
-  return is_software(context) ? Access::kAny : Access::kFixed;
+// For the hot tensors of a tuned row. A software adapter compiles them in only for the row's most
+// `usual` call, and that is how the tests reach those builds without a GPU.
+inline Access tuned_access(const Context& context, bool usual) {
+  return !usual && is_software(context) ? Access::kAny : Access::kFixed;
 }
 
 }  // namespace dk::webgpu

@@ -69,13 +69,14 @@ webgpu::Launch declare_blocks(const Problem& p, const Context& context, std::str
   const int64_t last_size = along_tokens ? sequences.tokens : p.channels;
   const webgpu::Shape shape = {sequences.batch, along_tokens ? p.channels : sequences.tokens,
                                last_size};
-  const webgpu::Access access = webgpu::tuned_access(context);
+  const bool whole = last_size % 4 == 0;
+  const webgpu::Access access = webgpu::tuned_access(context, p.x.dtype == DK_FLOAT32 && whole);
   webgpu::Launch launch = declare_taps(p, context, shader, access);
   launch.constant("WIDTH", p.width)
       .constant("BLOCKS", work.blocks)
       .constant("ALONG_TOKENS", along_tokens)
       .constant("ROLLED", webgpu::is_software(context))
-      .constant("WHOLE", last_size % 4 == 0)
+      .constant("WHOLE", whole)
       .param("threads", block_threads(p, work.parts))
       .param("parts", work.parts)
       .input("x", oriented(p.x), shape, access)

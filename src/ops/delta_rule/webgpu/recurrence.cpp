@@ -18,6 +18,10 @@ constexpr int64_t kVectorBytes = 16;
 constexpr int64_t kSpan = 1024;
 constexpr int64_t kSoftwareSpan = 128;
 
+bool is_float_gdn(const Problem& p) {
+  return p.q.dtype == DK_FLOAT32 && p.beta.dtype == DK_FLOAT32 && !p.g_per_channel;
+}
+
 }  // namespace
 
 Verdict WebGpuRecurrence::supports(const Problem& p, const Context& /*context*/) {
@@ -47,7 +51,7 @@ WebGpuRecurrence::WebGpuRecurrence(const Problem& p, const Context& context, boo
       context_(context),
       software_(webgpu::is_software(context)),
       vectors_(vectors),
-      access_(vectors ? webgpu::tuned_access(context) : Access::kAny),
+      access_(vectors ? webgpu::tuned_access(context, is_float_gdn(p)) : Access::kAny),
       span_tokens_(software_ ? kSoftwareSpan : kSpan),
       transposed_(vectors && (p.final_state ? p.final_state : p.initial_state).stride[2] == 1),
       channel_decay_(p.g_per_channel),
