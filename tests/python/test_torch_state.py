@@ -111,5 +111,5 @@ def test_a_refused_restore_changes_nothing(device, options, name):
     ("sizes", "name"), [((1, 3, 4, 8, 8), "key_heads"), ((1, 2, 4, 8, 8, 0), "conv_width")]
 )
 def test_bad_sizes(sizes, name):
-    with pytest.raises(ValueError, match=f"{name}: expected"):
+    with pytest.raises(ValueError, match=f"^state: {name}: expected"):
         MixerState.zeros(*sizes)

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from deltakern import _native
 from deltakern._errors import UnsupportedError
-from deltakern._mixer_checks import check_state_sizes
+from deltakern._mixer_checks import state_shapes
 from deltakern._spellings import POOL_SPELLINGS
 from deltakern.jax._call import Call
 from deltakern.jax._operation import Operation
@@ -70,15 +69,14 @@ class MixerState:
         decay_per_channel: bool = False,
     ) -> "MixerState":
         """A state that has seen nothing, as `deltakern.torch.MixerState.zeros`."""
-        width = _native.journal_width(key_heads, value_heads, key_dim, value_dim, decay_per_channel)
-        check_state_sizes(batch, conv_width, journal_length)
+        sizes = (key_heads, value_heads, key_dim, value_dim, conv_width)
+        recurrent, history, journal = state_shapes(
+            batch, sizes, journal_length, state_layout, decay_per_channel
+        )
         wide = jnp.promote_types(dtype, jnp.float32)
-        matrix = (value_dim, key_dim) if state_layout == "vk" else (key_dim, value_dim)
-        channels = 2 * key_heads * key_dim + value_heads * value_dim
-        journal = (batch, key_heads, journal_length, width)
         return cls(
-            jnp.zeros((batch, value_heads, *matrix), state_dtype or wide, device=device),
-            jnp.zeros((batch, channels, conv_width - 1), dtype, device=device),
+            jnp.zeros(recurrent, state_dtype or wide, device=device),
+            jnp.zeros(history, dtype, device=device),
             jnp.zeros(journal, wide, device=device) if journal_length else None,
             state_layout=state_layout,
             head_order=head_order,

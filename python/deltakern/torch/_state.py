@@ -8,8 +8,7 @@ from typing import Any, Literal, TypedDict
 import torch
 from torch import Tensor
 
-from deltakern import _native
-from deltakern._mixer_checks import check_state_sizes
+from deltakern._mixer_checks import state_shapes
 from deltakern._spellings import POOL_SPELLINGS
 from deltakern.torch._causal_conv import causal_conv1d
 from deltakern.torch._delta_rule import delta_rule
@@ -122,16 +121,15 @@ class MixerState:
             journal_length: L, the most tokens that can be taken back. 0 is no journal.
             device, state_layout, head_order, decay_per_channel: Of the calls to come.
         """
-        width = _native.journal_width(key_heads, value_heads, key_dim, value_dim, decay_per_channel)
-        check_state_sizes(batch, conv_width, journal_length)
+        sizes = (key_heads, value_heads, key_dim, value_dim, conv_width)
+        recurrent, history, journal = state_shapes(
+            batch, sizes, journal_length, state_layout, decay_per_channel
+        )
         wide = torch.float64 if dtype == torch.float64 else torch.float32
-        matrix = (value_dim, key_dim) if state_layout == "vk" else (key_dim, value_dim)
-        channels = 2 * key_heads * key_dim + value_heads * value_dim
-        journal = torch.zeros(batch, key_heads, journal_length, width, dtype=wide, device=device)
         return cls(
-            torch.zeros(batch, value_heads, *matrix, dtype=state_dtype or wide, device=device),
-            torch.zeros(batch, channels, conv_width - 1, dtype=dtype, device=device),
-            journal if journal_length else None,
+            torch.zeros(recurrent, dtype=state_dtype or wide, device=device),
+            torch.zeros(history, dtype=dtype, device=device),
+            torch.zeros(journal, dtype=wide, device=device) if journal_length else None,
             state_layout=state_layout,
             head_order=head_order,
             decay_per_channel=decay_per_channel,
