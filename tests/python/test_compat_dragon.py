@@ -81,6 +81,8 @@ def test_a_history_that_cannot_fit_is_refused_with_its_size(device, launches):
 
 FAULTS = [
     ("query", lambda a: a["query"][0], ValueError, r"\[B, H, T, N\]"),
+    ("query", lambda a: a["query"][..., :0], ValueError, r"N >= 1, got shape \[2, 3, 9, 0\]"),
+    ("value", lambda a: a["value"][..., :0], ValueError, r"E >= 1, got shape \[2, 1, 9, 0\]"),
     ("query", lambda a: None, TypeError, "a tensor"),
     ("value", lambda a: a["value"].expand(-1, 2, -1, -1), ValueError, r"\[2, 3, 9, 16\]"),
     ("value", lambda a: a["value"][:, :, 1:], ValueError, r"\[2, 1, 9, 16\]"),

@@ -22,6 +22,9 @@ def require_shape(function: str, name: str, value: Tensor, axes: str, *sizes: in
         raise ValueError(
             f"{function}: {name}: expected shape [{axes}] = {list(sizes)}, got {list(value.shape)}"
         )
+    for axis, size in zip(axes.split(", "), sizes, strict=True):
+        if size == 0 and axis not in ("B", "T"):
+            raise ValueError(f"{function}: {name}: expected {axis} >= 1, got shape {list(sizes)}")
 
 
 def refuse_keywords(function: str, keywords: Mapping[str, object]) -> None:

@@ -43,6 +43,7 @@ def recurrent_attention(
     """
     require(_FUNCTION, "query", query, "B, H, T, N")
     require(_FUNCTION, "value", value, "B, 1 or H, T, E")
+    require_shape(_FUNCTION, "query", query, "B, H, T, N", *query.shape)
     batch, heads, tokens, _ = query.shape
     sizes = (batch, 1 if value.shape[1] == 1 else heads, tokens, value.shape[3])
     require_shape(_FUNCTION, "value", value, "B, 1 or H, T, E", *sizes)
