@@ -145,6 +145,11 @@ def test_dgda_names_bad_input(function, name, spoil, error):
         function(**arguments | {name: spoil(arguments[name])})
 
 
+def test_no_heads_are_refused_in_the_callers_layout():
+    with pytest.raises(ValueError, match=r"q: expected H >= 1, got shape \[2, 0, 5, 3\]"):
+        maba.dgda_prefill(*[torch.zeros(2, 0, 5, 3)] * 6)
+
+
 def test_a_step_takes_one_token_of_a_floating_dtype():
     arguments = inputs("cpu")
     del arguments["initial_state"]
@@ -183,6 +188,7 @@ INDEX_FAULTS = [
     ("compute_centroids", "k_idx", (X[0, :, :, :0],), ValueError),
     ("compute_centroids", "block_size", (X[0], 0), ValueError),
     ("index_topk", "q_idx", (X, X[0]), ValueError),
+    ("index_topk", "lambda_dist", (X[0], X[0], None), TypeError),
     ("index_topk", "top_k", (X[0], X[0], 0.5, 0), ValueError),
     ("index_topk", "block_size", (X[0], X[0], 0.5, 1, 0), ValueError),
     ("index_topk", "centroids", (X[0], X[0].to("meta")), RuntimeError),

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from deltakern import UnsupportedError
 from jax_cases import BF16, Random, assert_close, compare, dk, integers, jax
 
 
@@ -63,6 +64,25 @@ def test_choice_of_blocks(form, options):
     penalties = {"distance_penalty": 0.0} if "strict" in options else {}
     (indices,), _ = compare("block_topk", inputs | options | penalties, form, gradients=False)
     assert indices.dtype == np.int32
+
+
+def test_positions_do_not_wrap_at_32_bits(form):
+    random = Random()
+    inputs = {"q": random.normal(1, 3, 4), "centroids": random.normal(1, 3, 4), "top_k": 2}
+    inputs |= {"offsets": integers(2**31 - 2), "strict": True}
+    (indices,), _ = compare("block_topk", inputs, form, gradients=False)
+    assert indices[0, :, 0].tolist() == [2**25 - 1, 2**25 - 1, 2**25]
+    inputs = {"keys": random.normal(1, 3, 4), "block_size": 2**29, "offsets": inputs["offsets"]}
+    inputs |= {"initial_state": random.normal(1, 2, 4), "out": random.normal(1, 5, 4)}
+    compare("block_centroids", inputs, form, gradients=False)
+
+
+def test_options_that_the_index_refuses(jax_device):
+    q = Random().normal(1, 3, 4)
+    with pytest.raises(TypeError, match="distance_penalty: expected a number"):
+        dk.block_topk(q, q, distance_penalty=None)
+    with pytest.raises(UnsupportedError, match="needs jax_enable_x64"):
+        dk.block_topk(q, q, offset=2**40, kernel="plain")
 
 
 def test_scores_and_their_gradients(form):

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from deltakern._index_checks import check_penalty, check_slots, refuse_new_table
 from deltakern._spellings import CENTROIDS_SPELLINGS, SUPERPOSITION_SPELLINGS, TOPK_SPELLINGS
 from deltakern.jax._call import Call, Outline, outline, wide_dtype
 from deltakern.jax._operation import Operation
@@ -72,9 +73,7 @@ def block_centroids(
     size = _count(_CENTROIDS.name, "block_size", block_size)
     inputs = _CENTROIDS.arrays("keys", keys=keys, offsets=offsets, initial_state=initial_state)
     if out is None and (offsets is not None or (isinstance(offset, Integral) and offset)):
-        raise ValueError(
-            "block_centroids: out: expected the table to extend beside an offset, got none"
-        )
+        refuse_new_table()
     keys, table, state = inputs["keys"], None, None
     if keys.ndim == 3:
         batch, tokens, channels = keys.shape
@@ -116,6 +115,7 @@ def block_topk(
         those are asked for.
     """
     slots = _count(_TOPK.name, "top_k", top_k)
+    check_penalty(distance_penalty)
     inputs = _TOPK.arrays("q centroids", q=q, centroids=centroids, offsets=offsets)
     q, centroids = inputs["q"], inputs["centroids"]
     indices = table = None
@@ -124,8 +124,8 @@ def block_topk(
         indices = Outline((*q.shape[:2], slots), np.dtype(jax.dtypes.canonicalize_dtype(int)))
         table = Outline((*q.shape[:2], centroids.shape[1]), wide_dtype(q))
     chosen = _TOPK.output(out, indices)
-    if indices and chosen is not None and chosen.shape[2:] != (slots,):
-        raise ValueError(f"block_topk: out: expected K = {slots}, got {list(chosen.shape)}")
+    if indices and chosen is not None:
+        check_slots(chosen.shape, slots)
     # fmt: off
     options = {
         "block_size": block_size, "offset": offset, "distance_penalty": distance_penalty,

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from deltakern._index_checks import refuse_new_table
 from deltakern._spellings import CENTROIDS_SPELLINGS
 from deltakern.torch._backward import Backward
 from deltakern.torch._native_op import Tensors, require_count, wide_dtype
@@ -77,9 +78,7 @@ def block_centroids(
     """
     require_count(_OPERATION.name, "block_size", block_size)
     if out is None and (offset != 0 or offsets is not None):
-        raise ValueError(
-            f"{_OPERATION.name}: out: expected the table to extend beside an offset, got none"
-        )
+        refuse_new_table()
     new = (out is None, final_state is True)
     given = (out, None if isinstance(final_state, bool) else final_state, error_flag)
     options = (block_size, offset, pad_zeros)

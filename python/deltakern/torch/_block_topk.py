@@ -5,6 +5,7 @@ from typing import Literal, cast, overload
 import torch
 from torch import Tensor
 
+from deltakern._index_checks import check_penalty, check_slots
 from deltakern._spellings import TOPK_SPELLINGS
 from deltakern.torch._native_op import (
     Flags,
@@ -162,14 +163,9 @@ def block_topk(
         The indices, [B, T, K] in int64, or the indices and the scores if those are asked for.
     """
     require_count(_OPERATION.name, "top_k", top_k)
-    if (
-        isinstance(out, Tensor)
-        and isinstance(centroids, Tensor)
-        and centroids.ndim == out.ndim == 3
-    ):
-        slots = _count_slots(centroids, top_k, strict)
-        if out.shape[2] != slots:
-            raise ValueError(f"{_OPERATION.name}: out: expected K = {slots}, got {list(out.shape)}")
+    check_penalty(distance_penalty)
+    if isinstance(out, Tensor) and isinstance(centroids, Tensor) and centroids.ndim == 3:
+        check_slots(out.shape, _count_slots(centroids, top_k, strict))
     if scores is False:
         q, centroids = _constant(q), _constant(centroids)
     options = (top_k, block_size, offset, distance_penalty, scale, strict, fill_future)

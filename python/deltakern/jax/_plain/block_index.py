@@ -2,29 +2,51 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from deltakern import _native
+from deltakern._errors import UnsupportedError
 from deltakern.jax._call import Arrays, Options, Outlines, wide_dtype
 from deltakern.jax._plain.chunks import exact_product
 from deltakern.jax._plain.sequences import keep, take, widen
 
 
-def _first_positions(batch: int, arrays: Arrays, options: Options) -> tuple[Array, Array]:
-    """Of each row, and whether it is other than padding."""
-    offsets = arrays.get("offsets", jnp.zeros(batch, int))
-    return jnp.maximum(offsets, 0) + options["offset"], offsets >= 0
+def _first_positions(
+    op: str, tokens: Array, arrays: Arrays, options: Options
+) -> tuple[Array, Array]:
+    """Of each row, and whether it is other than padding. Unsigned, so that no position wraps."""
+    reach = max(options["offset"], 2 * options["block_size"]) + tokens.shape[1]
+    if reach > _largest_integer():
+        raise UnsupportedError(
+            f"{op}: the plain form needs jax_enable_x64 for offset {options['offset']} and "
+            f"block_size {options['block_size']}"
+        )
+    offsets = arrays.get("offsets", jnp.zeros(len(tokens), int))
+    return _unsigned(jnp.maximum(offsets, 0)) + options["offset"], offsets >= 0
+
+
+def _largest_integer() -> int:
+    return int(np.iinfo(jax.dtypes.canonicalize_dtype(int)).max)
+
+
+def _unsigned(counts: Array) -> Array:
+    return counts.astype(jax.dtypes.canonicalize_dtype(jnp.uint64))
+
+
+def _block_of(positions: Array, size: int) -> Array:
+    return jnp.minimum(positions // size, _largest_integer()).astype(int)
 
 
 def centroids(arrays: Arrays, options: Options, wanted: Outlines) -> Arrays:
     keys = arrays["keys"].astype(wide_dtype(arrays["keys"]))
     batch, tokens, _ = keys.shape
     size, pad_zeros, blocks = options["block_size"], options["pad_zeros"], wanted["out"].shape[1]
-    first, wanted_rows = _first_positions(batch, arrays, options)
-    live = wanted_rows & ((-(-(first + tokens) // size) <= blocks) | (tokens == 0))
+    first, wanted_rows = _first_positions("block_centroids", keys, arrays, options)
+    live = wanted_rows & (tokens == 0 or _block_of(first + (tokens - 1), size) < blocks)
 
     # The blocks from a row's first up to the one that it leaves open, as ranges of its tokens.
-    earlier = first % size
+    earlier = (first % size).astype(int)
     most_earlier = size - 1 if "offsets" in arrays else options["offset"] % size
     rank = jnp.arange((most_earlier + tokens) // size + 1)
     origin = rank * size - earlier[:, None]
@@ -49,7 +71,8 @@ def centroids(arrays: Arrays, options: Options, wanted: Outlines) -> Arrays:
         made = (total / jnp.maximum(count, 1) + most) / 2
 
     table = arrays.get("old_out", jnp.zeros(*wanted["out"]))
-    places = jnp.where(live[:, None] & (end > begin), first[:, None] // size + rank, blocks)
+    places = _block_of(first, size)[:, None] + rank
+    places = jnp.where(live[:, None] & (end > begin), places, blocks)
     table = table.at[jnp.arange(batch)[:, None], places].set(made.astype(table.dtype), mode="drop")
     state = jax.vmap(take)(jnp.stack([total, most], 2), (earlier + tokens) // size)
     state = keep((earlier + tokens) % size > 0, state)
@@ -60,8 +83,8 @@ def centroids(arrays: Arrays, options: Options, wanted: Outlines) -> Arrays:
 
 def topk(arrays: Arrays, options: Options, wanted: Outlines) -> Arrays:
     q, table = (arrays[name].astype(wide_dtype(arrays["q"])) for name in ("q", "centroids"))
-    first, live = _first_positions(len(q), arrays, options)
-    own = (first[:, None] + jnp.arange(q.shape[1])) // options["block_size"]
+    first, live = _first_positions("block_topk", q, arrays, options)
+    own = _block_of(first[:, None] + _unsigned(jnp.arange(q.shape[1])), options["block_size"])
     own = jnp.where(live[:, None], own, -1)[..., None]
     block = jnp.arange(table.shape[1])
     competes = block <= own - options["strict"]
@@ -70,14 +93,14 @@ def topk(arrays: Arrays, options: Options, wanted: Outlines) -> Arrays:
     dots = exact_product(keep(competes.any(2), q), keep(competes.any(1), table).mT)
     distance = jnp.log1p(jnp.maximum(own - block, 0).astype(q.dtype))
     scores = options.get("scale", q.shape[2] ** -0.5) * dots
-    scores = jnp.where(competes, scores - options.get("distance_penalty", 0) * distance, -jnp.inf)
+    scores = jnp.where(competes, scores - options["distance_penalty"] * distance, -jnp.inf)
     results = {"scores": jnp.where(~competes & (block == own), jnp.inf, scores)}
     if "out" in wanted:
         slot = jnp.arange(wanted["out"].shape[2])
         rank = slot - options["strict"]
         order = jnp.argsort(scores, descending=True, stable=True)
         ranked = jnp.moveaxis(take(jnp.moveaxis(order, 2, 0), rank), 0, 2)
-        chosen = jnp.where(rank < 0, own, ranked)
+        chosen = jnp.where(rank < 0, own.clip(max=np.iinfo(wanted["out"].dtype).max), ranked)
         is_filled = (own >= 0) & (rank < competes.sum(2, keepdims=True))
         results["out"] = jnp.where(is_filled, chosen, slot if options["fill_future"] else -1)
     return results
