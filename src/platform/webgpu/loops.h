@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "core/kernel.h"
-#include "platform/webgpu/adapters.h"
+#include "platform/webgpu/software.h"
 
 namespace dk::webgpu {
 
@@ -14,9 +14,7 @@ namespace dk::webgpu {
 inline void check_loops(const Context& context, int64_t iterations) {
   constexpr int64_t kMost = 65535;
   constexpr int64_t kOutsideMainLoops = 500;
-  if (iterations + kOutsideMainLoops <= kMost) return;
-  const auto held = lock();
-  if (adapter_at(context.device.index).kind != DK_WEBGPU_SOFTWARE) return;
+  if (iterations + kOutsideMainLoops <= kMost || !is_software(context)) return;
   fail(DK_ERROR_UNSUPPORTED, "a thread may need ", iterations + kOutsideMainLoops,
        " loop iterations, past a software adapter's limit of ", kMost);
 }
