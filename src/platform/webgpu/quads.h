@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "platform/webgpu/launch.h"
+#include "platform/webgpu/software.h"
 
 namespace dk::webgpu {
 
@@ -11,6 +12,12 @@ namespace dk::webgpu {
 template <int kRank>
 bool has_quads(const View<kRank>& view, int64_t length) {
   return view && length % 4 == 0 && view.has_aligned_rows(kRank - 1, 4 * size_of(view.dtype));
+}
+
+// Whether tensors of this dtype get a pipeline of their own. A software adapter takes seconds to
+// build one, so there only bf16 does, which has the most to gain.
+inline bool is_tuned(const Context& context, dk_dtype dtype) {
+  return dtype == DK_BFLOAT16 || !is_software(context);
 }
 
 constexpr Access fixed_if(bool condition) { return condition ? Access::kFixed : Access::kAny; }

@@ -33,10 +33,14 @@ webgpu::Launch& add_problem(webgpu::Launch& launch, const Problem& p, Access of_
 
 void launch_gemv(const Problem& p, const Context& context) {
   const bool has_room = webgpu::limits_of(context.device).workgroup_bytes >= kBytesOfFourTokens;
-  const int64_t tokens = p.tokens > 1 && has_room ? 4 : 1;
-  const bool takes_quads = p.bits % 4 == 0 && has_quads(p.weight, p.row_length());
+  // Four tokens make a long shader, which a software adapter builds for the usual width only.
+  const bool shares = p.tokens > 1 && has_room && (p.bits == 4 || !webgpu::is_software(context));
+  const int64_t tokens = shares ? 4 : 1;
+  const bool takes_quads = (p.bits != 0 || webgpu::is_tuned(context, p.weight.dtype)) &&
+                           p.bits % 4 == 0 && has_quads(p.weight, p.row_length());
   // Each choice is a pipeline, so only the usual decode has everything compiled in.
-  const bool usual = takes_quads && tokens == 1 && has_quads(p.x, p.depth) &&
+  const bool usual = webgpu::is_tuned(context, p.x.dtype) && takes_quads && tokens == 1 &&
+                     has_quads(p.x, p.depth) &&
                      (p.bits == 0 ? p.weight.dtype : p.scales.dtype) == p.x.dtype;
   webgpu::check_loops(context, p.depth / 100);
   webgpu::Launch launch(context, "ops/affine_matmul/webgpu/gemv.wgsl", kGemvThreads);
@@ -47,9 +51,9 @@ void launch_gemv(const Problem& p, const Context& context) {
 }
 
 void launch_gemm(const Problem& p, const Context& context) {
-  const bool fixed_weight =
-      p.weight.dtype == p.x.dtype && has_quads(p.x, p.depth) && has_quads(p.weight, p.depth);
-  const bool fixed_x = fixed_weight || (p.bits != 0 && has_quads(p.x, p.depth));
+  const bool tuned = webgpu::is_tuned(context, p.x.dtype) && has_quads(p.x, p.depth);
+  const bool fixed_weight = tuned && p.weight.dtype == p.x.dtype && has_quads(p.weight, p.depth);
+  const bool fixed_x = fixed_weight || (tuned && p.bits != 0);
   webgpu::check_loops(context, p.depth * 3 / 8);
   webgpu::Launch launch(context, "ops/affine_matmul/webgpu/gemm.wgsl", kGemmThreads);
   add_problem(launch, p, fixed_if(fixed_x), fixed_if(fixed_weight), fixed_if(p.bits == 0))

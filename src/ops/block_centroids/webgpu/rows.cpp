@@ -25,7 +25,8 @@ void run(const Problem& p, const Context& context) {
       .param("pad_zeros", p.pad_zeros)
       .param("in_place", p.final_state.data == p.initial_state.data)
       .input("keys", p.keys, {p.batch, p.tokens, p.channels},
-             webgpu::fixed_if(webgpu::has_quads(p.keys, p.channels)))
+             webgpu::fixed_if(webgpu::is_tuned(context, p.keys.dtype) &&
+                              webgpu::has_quads(p.keys, p.channels)))
       .input("initial_state", p.initial_state, state)
       .output("final_state", p.final_state, state)
       .output("centroids", p.centroids, {p.batch, p.blocks, p.channels})

@@ -19,9 +19,9 @@ constexpr int64_t kDecodeMostQueries = 1024;
 void start(const Problem& p, const Context& context, std::string_view shader, int threads,
            int64_t groups) {
   const int64_t words = webgpu::words_in(p.indices);
-  const auto access =
-      webgpu::fixed_if(p.q.dtype == p.centroids.dtype && webgpu::has_quads(p.q, p.channels) &&
-                       webgpu::has_quads(p.centroids, p.channels));
+  const auto access = webgpu::fixed_if(
+      webgpu::is_tuned(context, p.q.dtype) && p.q.dtype == p.centroids.dtype &&
+      webgpu::has_quads(p.q, p.channels) && webgpu::has_quads(p.centroids, p.channels));
   webgpu::Launch launch(context, shader, threads);
   webgpu::add_positions(launch, p.positions, p.batch);
   launch.param("batch", p.batch)

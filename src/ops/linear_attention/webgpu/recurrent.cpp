@@ -68,7 +68,8 @@ void run_terms(const Problem& p, const Context& context, const Job& job, const P
   const bool fixed_history = !scan.history || has_floats(scan.history);
   const bool fixed_states =
       decodes && !scan.history && has_floats(scan.from) && has_floats(scan.to);
-  const bool fixed_tokens = !decodes && !scan.history && has_quads(scan.reader, job.depth) &&
+  const bool fixed_tokens = webgpu::is_tuned(context, p.q.dtype) && !decodes && !scan.history &&
+                            has_quads(scan.reader, job.depth) &&
                             has_quads(scan.writer, job.depth) && has_quads(scan.value, job.width) &&
                             has_quads(out, job.width);
   const Access of_states = webgpu::fixed_if(fixed_states);

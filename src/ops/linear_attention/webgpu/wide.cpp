@@ -53,9 +53,10 @@ void multiply(const Problem& p, const Context& context, const View<4>& left, con
               int64_t depth, const Terms& shape, const View<5>& out, Triangle triangle) {
   const int64_t share = round_up<int64_t>(ceil_div(depth, shape.parts), 16);
   // Each choice is a pipeline, so only the tensors that are as wide as the keys are compiled in.
+  const bool tuned = webgpu::is_tuned(context, p.q.dtype);
   const bool fixed_in =
-      triangle == Triangle::kLowerOut && has_quads(left, depth) && has_quads(right, depth);
-  const bool fixed_out = triangle != Triangle::kLowerOut && has_quads(out, shape.width);
+      tuned && triangle == Triangle::kLowerOut && has_quads(left, depth) && has_quads(right, depth);
+  const bool fixed_out = tuned && triangle != Triangle::kLowerOut && has_quads(out, shape.width);
   webgpu::check_loops(context, share * 3 / 8);
   webgpu::Launch(context, "ops/linear_attention/webgpu/product.wgsl", kProductThreads)
       .param("batch", shape.batch)
