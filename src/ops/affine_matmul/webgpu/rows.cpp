@@ -39,7 +39,7 @@ void launch_gemv(const Problem& p, const Context& context) {
   const bool takes_quads = (p.bits != 0 || webgpu::is_tuned(context, p.weight.dtype)) &&
                            p.bits % 4 == 0 && has_quads(p.weight, p.row_length());
   // Each choice is a pipeline, so only the usual decode has everything compiled in.
-  const bool usual = webgpu::is_tuned(context, p.x.dtype) && takes_quads && tokens == 1 &&
+  const bool usual = webgpu::is_tuned(context, p.x.dtype) && takes_quads &&
                      has_quads(p.x, p.depth) &&
                      (p.bits == 0 ? p.weight.dtype : p.scales.dtype) == p.x.dtype;
   webgpu::check_loops(context, p.depth / 100);

@@ -81,6 +81,7 @@ void run_terms(const Problem& p, const Context& context, const Job& job, const P
   webgpu::check_loops(context, tokens * (3 + (scan.history ? loops_of_history : 0)));
   webgpu::Launch launch(context, "ops/linear_attention/webgpu/scan.wgsl", kThreads);
   add_gate(launch, p);
+  add_order(launch, context, p.strict, p.decay_last != scan.reverse, fixed_tokens);
   launch.sequences(p.sequences)
       .constant("ROUND", long_rounds ? 8 : 4)
       .constant("STORES_HISTORY", scan.history && !scan.reverse)
@@ -92,8 +93,6 @@ void run_terms(const Problem& p, const Context& context, const Job& job, const P
       .param("first_term", first_term)
       .param("continues", continues)
       .param("reverse", scan.reverse)
-      .param("reads_first", p.strict)
-      .param("decays_last", p.decay_last != scan.reverse)
       .param("write_scale", scan.write_scale)
       .param("read_scale", scan.read_scale)
       .input("reader", scan.reader, {batch, tokens, p.heads, job.depth}, of_tokens)
@@ -124,6 +123,13 @@ void add_gate(webgpu::Launch& launch, const Problem& p) {
   const View<3> multipliers = {p.decay.data, p.decay.dtype, {0, 0, p.decay.stride[0]}};
   launch.param("gate_is_log", static_cast<bool>(p.g))
       .input("gate", p.g ? p.g : multipliers, {p.sequences.batch, p.sequences.tokens, p.heads});
+}
+
+void add_order(webgpu::Launch& launch, const Context& context, bool reads_first, bool decays_last,
+               bool tuned) {
+  const int order = (reads_first ? 1 : 0) | (decays_last ? 2 : 0);
+  launch.param("order", order)
+      .constant("ORDER", tuned && !webgpu::is_software(context) ? order : -1);
 }
 
 size_t Terms::end() const {

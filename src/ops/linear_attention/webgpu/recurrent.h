@@ -18,8 +18,11 @@ View<5> with_axis(const View<4>& view, int axis);
 // The most workspace that is spent on running more workgroups at once.
 int64_t spare_bytes(const Context& context);
 
-// Gives the launch what steps.wgsl needs.
+// Declares `gate`, which is g or the multiplier, and params.gate_is_log.
 void add_gate(webgpu::Launch& launch, const Problem& p);
+// Declares the order of a token's steps for steps.wgsl.
+void add_order(webgpu::Launch& launch, const Context& context, bool reads_first, bool decays_last,
+               bool tuned);
 
 // Dense fp32 terms of a result, in the workspace.
 struct Terms {

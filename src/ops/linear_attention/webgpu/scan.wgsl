@@ -33,7 +33,8 @@ struct Fetched {
   readers: mat2x4f,
   writers: mat2x4f,
   value: vec4f,
-  gate: f32,
+  gate_word: u32,  // Widening it now would wait for it.
+  gate_at: i32,
 }
 
 fn token_of(step: i32) -> i32 {
@@ -54,7 +55,8 @@ fn fetch(step: i32, row: i32) -> Fetched {
     f.writers[1] = writer_load4(writer_at(b, t, head, row + DEPTH / 2));
   }
   if column < params.width { f.value = value_load4(value_at(b, t, head, column)); }
-  f.gate = gate_load(gate_at(b, t, head));
+  f.gate_at = gate_at(b, t, head);
+  f.gate_word = gate_word(f.gate_at >> u32(gate_dtype() != FLOAT32));
   return f;
 }
 
@@ -66,7 +68,7 @@ fn stage(f: Fetched, slot: i32, quad: i32) {
   writers[at] = first_lanes(f.writers[0], rows);
   writers[at + QUADS] = first_lanes(f.writers[1], rows - DEPTH / 2);
   values[slot * QUADS + quad] = f.value * params.write_scale;
-  if quad == 0 { gammas[slot] = multiplier_of(f.gate); }
+  if quad == 0 { gammas[slot] = multiplier_of(element_of(gate_dtype(), f.gate_word, f.gate_at)); }
 }
 
 // Loops take the four shares in turn as s0, since an index would move them out of the registers.
@@ -131,10 +133,17 @@ fn meet_history(t: i32) {
 }
 
 fn decay(gamma: Multiplier) {
-  s0 = decayed(s0, gamma);
-  s1 = decayed(s1, gamma);
-  s2 = decayed(s2, gamma);
-  s3 = decayed(s3, gamma);
+  if gamma.is_less_one == 0 {
+    s0 *= gamma.factor;
+    s1 *= gamma.factor;
+    s2 *= gamma.factor;
+    s3 *= gamma.factor;
+  } else {
+    s0 = weakly_decayed(s0, gamma.factor);
+    s1 = weakly_decayed(s1, gamma.factor);
+    s2 = weakly_decayed(s2, gamma.factor);
+    s3 = weakly_decayed(s3, gamma.factor);
+  }
 }
 
 fn write_token(at: i32, value: vec4f) {
@@ -154,11 +163,11 @@ fn take_step(step: i32, slot: i32, thread: i32) {
   let value = values[slot * QUADS + thread % QUADS];
   let gamma = gammas[slot];
   if STORES_HISTORY { meet_history(token_of(step)); }
-  if params.decays_last == 0 { decay(gamma); }
-  if params.reads_first == 0 { write_token(at, value); }
+  if !decays_last() { decay(gamma); }
+  if !reads_first() { write_token(at, value); }
   reads[slot * THREADS + thread] = read_token(at);
-  if params.reads_first != 0 { write_token(at, value); }
-  if params.decays_last != 0 { decay(gamma); }
+  if reads_first() { write_token(at, value); }
+  if decays_last() { decay(gamma); }
   if ADDS_HISTORY { meet_history(token_of(step)); }
 }
 
@@ -168,9 +177,7 @@ fn sum_of_bands(at: i32) -> vec4f {
           reads[at + 7 * QUADS]);
 }
 
-fn emit(at: i32, read: vec4f) {
-  var sum = read * params.read_scale;
-  if params.continues != 0 { sum += out_load4(at); }
+fn emit(at: i32, sum: vec4f) {
   let count = params.width - column;
   if count >= 4 {
     out_store4(at, sum);
@@ -207,12 +214,15 @@ fn run(group: i32, thread: i32) {
     let steps = select(min(ROUND, sequence.length - first), 0, first < 0);
     if slot < steps { stage(ahead, slot, quad); }
     if slot < ROUND { ahead = fetch(first + ROUND + slot, first_row + 4 * quad); }
+    let emits = slot < steps && column < params.width;
+    let at = out_at(part, sequence.batch, token_of(first + slot), out_head, column);
+    var earlier = vec4f();
+    if emits && params.continues != 0 { earlier = out_load4(at); }
     workgroupBarrier();
     for (var i = 0; i < select(0, steps, has_share); i++) { take_step(first + i, i, thread); }
     workgroupBarrier();
-    if slot < steps && column < params.width {
-      emit(out_at(part, sequence.batch, token_of(first + slot), out_head, column),
-           sum_of_bands(slot * THREADS + quad));
+    if emits {
+      emit(at, fma(sum_of_bands(slot * THREADS + quad), vec4f(params.read_scale), earlier));
     }
   }
   if has_share && destination_present() { store_state(); }

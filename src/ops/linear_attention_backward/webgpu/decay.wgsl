@@ -102,14 +102,17 @@ fn take_step(share: ptr<function, mat4x4f>, left: vec4f, right: vec4f, gamma: Mu
              adds_first: bool) -> mat4x4f {
   var found = *share;
   if adds_first { found = add_outer(found, left, right); }
-  *share = decayed(found, gamma);
+  if gamma.is_less_one == 0 {
+    *share = found * gamma.factor;
+  } else {
+    *share = weakly_decayed(found, gamma.factor);
+  }
   if !adds_first { *share = add_outer(*share, left, right); }
   return found;
 }
 
 fn advance(state: ptr<function, mat4x4f>, i: i32) -> mat4x4f {
-  return take_step(state, tokens[i].k[band], tokens[i].v[quad], tokens[i].gamma,
-                   params.decay_last != 0);
+  return take_step(state, tokens[i].k[band], tokens[i].v[quad], tokens[i].gamma, decays_last());
 }
 
 // Keeps `count` states that lie `apart` rounds from each other.
@@ -128,8 +131,7 @@ fn retreat(state: mat4x4f, first: i32, i: i32) -> f32 {
   if first + i >= sequence.length { return 0.0; }
   let gamma = tokens[i].gamma;
   var share = gradient;
-  let found =
-      take_step(&share, tokens[i].q[band], tokens[i].grad_o[quad], gamma, params.decay_last == 0);
+  let found = take_step(&share, tokens[i].q[band], tokens[i].grad_o[quad], gamma, !decays_last());
   if grad_history_present() { share += load_share(GRAD_HISTORY, sequence.begin + first + i); }
   gradient = share;
   let products = state[0] * found[0] + state[1] * found[1] + state[2] * found[2] +
@@ -152,7 +154,9 @@ fn retreat_four(start: mat4x4f, first: i32, i: i32) -> vec4f {
 }
 
 fn emit(at: i32, sum: f32) {
-  terms_store(at, select(sum, sum + terms_load(at), params.first_tile > 0));
+  var earlier = 0.0;
+  if params.first_tile > 0 { earlier = terms_load(at); }
+  terms_store(at, earlier + sum);
 }
 
 fn run(group: i32, thread: i32) {

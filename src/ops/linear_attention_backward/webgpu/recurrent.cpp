@@ -7,11 +7,13 @@
 #include "ops/linear_attention_backward/kernels.h"
 #include "ops/linear_attention_backward/scans.h"
 #include "platform/webgpu/loops.h"
+#include "platform/webgpu/quads.h"
 
 namespace dk::linear_attention::backward {
 namespace {
 
 using webgpu::Access;
+using webgpu::has_quads;
 
 constexpr int kThreads = 128;
 constexpr int64_t kRound = 8;
@@ -59,24 +61,28 @@ void run_tasks(const Problem& p, const Context& context, const DecayPlan& plan, 
   const webgpu::Shape states = {f.sequences.count, f.heads, f.key_dim, f.value_dim};
   const View<1> checkpoints = {
       static_cast<char*>(context.workspace) + terms.end(), DK_FLOAT32, {1}};
+  const bool tuned = webgpu::is_tuned(context, f.q.dtype) && !p.grad_history &&
+                     has_quads(f.q, f.key_dim) && has_quads(f.k, f.key_dim) &&
+                     has_quads(f.v, f.value_dim) && has_quads(p.grad_o, f.value_dim);
+  const Access of_tokens = webgpu::fixed_if(tuned);
   webgpu::check_loops(context, f.sequences.tokens * (p.grad_history ? 12 : 7));
   webgpu::Launch launch(context, "ops/linear_attention_backward/webgpu/decay.wgsl", kThreads);
   wgsl::add_gate(launch, f);
+  wgsl::add_order(launch, context, /*reads_first=*/false, f.decay_last, tuned);
   launch.sequences(f.sequences)
       .param("heads", f.heads)
       .param("key_dim", f.key_dim)
       .param("value_dim", f.value_dim)
       .param("scale", f.scale)
-      .param("decay_last", f.decay_last)
       .param("per_token", static_cast<bool>(p.grad_g))
       .param("parts", plan.parts)
       .param("span", plan.span)
       .param("first_tile", first_tile)
       .param("first_task", first_task)
-      .input("q", f.q, keys)
-      .input("k", f.k, keys)
-      .input("v", f.v, values)
-      .input("grad_o", p.grad_o, values)
+      .input("q", f.q, keys, of_tokens)
+      .input("k", f.k, keys, of_tokens)
+      .input("v", f.v, values, of_tokens)
+      .input("grad_o", p.grad_o, values, of_tokens)
       .input("initial_state", f.initial_state, states)
       .input("grad_final_state", p.grad_final_state, states)
       .input("grad_history", p.grad_history,
