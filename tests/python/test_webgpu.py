@@ -145,3 +145,22 @@ class TestStart:
     def test_a_forked_child_is_refused(self):
         code = f"{LIST}\nimport os\nif os.fork(): os.wait()\nelse: print(deltakern.status())"
         assert "forked after it started" in output_of(code)
+
+    def test_memory_runs_out_and_the_device_lives_on(self):
+        if webgpu.adapters()[webgpu.adapter()].kind != "software":
+            pytest.skip("only a software adapter's memory can be limited")
+        code = """
+import resource
+from deltakern import webgpu
+kept = webgpu.array([1, 2, 3])
+kept.numpy()
+used = int(open('/proc/self/statm').read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 29),) * 2)
+try:
+    webgpu.zeros([1 << 28])
+except MemoryError as error:
+    print(error, kept.numpy())
+"""
+        output = output_of(code)
+        assert "is out of memory" in output
+        assert "[1 2 3]" in output

@@ -191,8 +191,11 @@ class NativeDriver final : public Driver {
                        void* self, void* /*unused*/) {
     auto& driver = *static_cast<NativeDriver*>(self);
     if (driver.status_ != DK_OK) return;
-    driver.status_ = type == WGPUErrorType_OutOfMemory ? DK_ERROR_MEMORY : DK_ERROR_INTERNAL;
     driver.error_ = text_of(message);
+    // A buffer that does not fit comes as a validation error.
+    const bool full = type == WGPUErrorType_OutOfMemory ||
+                      driver.error_.find("Not enough memory") != std::string::npos;
+    driver.status_ = full ? DK_ERROR_MEMORY : DK_ERROR_INTERNAL;
   }
 
   static void on_loss(const WGPUDevice* /*device*/, WGPUDeviceLostReason reason,
