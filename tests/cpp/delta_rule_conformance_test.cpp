@@ -337,7 +337,9 @@ TEST_P(DeltaRuleConformance, LargeManyHeads) {
 }
 
 TEST_P(DeltaRuleConformance, RandomMixesOfFeatures) {
-  for (uint64_t seed = 1; seed <= (small() ? 24 : 120); ++seed) {
+  // That row compiles a pipeline for nearly every mix, in half a second on a GPU.
+  const bool few = small() || kernel().name == "webgpu_vectors";
+  for (uint64_t seed = 1; seed <= (few ? 24 : 120); ++seed) {
     check_case(random_delta_rule(seed, small() ? 70 : 140));
   }
 }
