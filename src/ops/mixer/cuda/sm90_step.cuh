@@ -48,8 +48,9 @@ class HopperBlock {
       : a_(a), member_(Cluster::rank() / kSlices) {}
 
   __device__ __forceinline__ void run() {
-    if (kSliced && threadIdx.x == 0) Cluster::share(shared().outputs_arrived);
+    if (threadIdx.x == 0) Cluster::share(shared().arrived);
     if (!kSliced) {
+      Cluster::sync_block();
       cuda::wait_for_previous_grid();
       cuda::allow_next_grid();
     }
@@ -98,8 +99,12 @@ class HopperBlock {
 
   static __device__ __forceinline__ void stage(const char* from) {
     if (from == nullptr) return;
-    shared().staged.for_each(from,
-                             [](void* to, const char* piece) { cuda::copy_once_async(to, piece); });
+    kSliced ? shared().staged.start_copies(from)
+            : shared().staged.start_rows(from, shared().arrived);
+  }
+
+  __device__ __forceinline__ void wait_for_state() const {
+    if (!kSliced && source(member_) != nullptr) shared().arrived.wait(member_ % 2);
   }
 
   __device__ __forceinline__ Channels channels(const Stint& s) const {
@@ -201,8 +206,7 @@ class HopperBlock {
     const auto prefetch = [&] {
       if (per_key) decays.prefetch(a_);
       if (state == nullptr) return;
-      shared().staged.for_each(state,
-                               [](void*, const char* piece) { cuda::prefetch_to_l2(piece); });
+      shared().staged.prefetch(state);
       prefetch_pending();
     };
     return attempt(prefetch, [&](bool first) {
@@ -235,6 +239,7 @@ class HopperBlock {
     Gains gains(s, warp_, kSliced && normalises(s));
     gains.fetch(a_);
     if (kHolds && tile_ == 0) {
+      wait_for_state();
       state_.fetch({reinterpret_cast<char*>(&shared().staged), sizeof(Staged::pieces[0]), kKeys,
                     source(member_) != nullptr ? State::kBlockColumns : 0});
       state_.unpack();
@@ -265,7 +270,7 @@ class HopperBlock {
     BFloat16* to = own_columns(s, a_.y, warp_);
     const Floats gain = Floats::load(shared().tokens[warp_].gain + own);
     if (kSliced) {
-      cuda::Barrier& arrived = shared().outputs_arrived;
+      cuda::Barrier& arrived = shared().arrived;
       if (threadIdx.x == 0) cuda::arrive_expecting(arrived, s.count * sizeof(Memory::outputs[0]));
       arrived.wait(tile_ % 2);
     }
@@ -348,7 +353,7 @@ class HopperBlock {
       state_.add(token.vectors[kK], update);
       if (j >= 0) {
         float& to = shared().outputs[t][column + j];
-        if (kSliced) Cluster::send(Cluster::rank() - slice(), to, output, shared().outputs_arrived);
+        if (kSliced) Cluster::send(Cluster::rank() - slice(), to, output, shared().arrived);
         if (!kSliced) to = output;
       }
       if (logs) update.store_global(cuda::advance(logged, t, a_.journal.stride[2]));
@@ -366,6 +371,7 @@ class HopperBlock {
   }
 
   __device__ __forceinline__ void skip() {
+    wait_for_state();  // It may have been asked for before the journal showed a fault.
     if (threadIdx.x == 0) cuda::report_faults({.faults = turn_.faults}, a_.error_flag);
     if (!in_front() || slice() != 0) return;
     do {

@@ -4,6 +4,8 @@
 #include <cstdint>
 
 #include "ops/mixer/cuda/step_journal.cuh"
+#include "platform/cuda/ptx_once.cuh"
+#include "platform/cuda/ptx_sm90.cuh"
 
 namespace dk::mixer::step {
 
@@ -19,7 +21,24 @@ struct StagedState {
   static constexpr int kPoolRowBytes = kKeys * kSize;
   static constexpr int kColumnBytes = State::kKeysAreDense ? kPoolRowBytes : kSize;
 
-  // Calls `visit(to, from)` for a back thread's share of the slice that starts at `first`.
+  // The back threads share these. Each takes the slice's place in the pool.
+  __device__ __forceinline__ void prefetch(const char* first) {
+    for_each(first, [](void* /*to*/, const char* from) { cuda::prefetch_to_l2(from); });
+  }
+
+  __device__ __forceinline__ void start_copies(const char* first) {
+    for_each(first, [](void* to, const char* from) { cuda::copy_once_async(to, from); });
+  }
+
+  // The same by TMA. So many bytes in copies of 16 would hold up the block's other accesses.
+  __device__ __forceinline__ void start_rows(const char* first, cuda::Barrier& arrived) {
+    static_assert(kRows <= kSide);
+    const uint32_t row = threadIdx.x % kSide;
+    if (row == 0) cuda::arrive_expecting(arrived, kRows * kRowPieces * 16);
+    if (row < kRows)
+      cuda::load_bytes_once(pieces[row], first + row * kPoolRowBytes, kRowPieces * 16, arrived);
+  }
+
   template <class Visit>
   __device__ __forceinline__ void for_each(const char* first, const Visit& visit) {
     const uint32_t row = threadIdx.x % kSide / kRowPieces;
@@ -48,7 +67,7 @@ struct HopperShared {
   Token tokens[kTile];
   float outputs[kTile][kValues];  // Those of a head's slices meet in the block of its first.
   int targets[kTile + 2];         // The slot for the states after that many of the tile's tokens
-  cuda::Barrier outputs_arrived;
+  cuda::Barrier arrived;          // The outputs of slices, or the state of a whole head
   Entry<State::kBlockColumns> pending[kMostEntries];
 };
 
