@@ -116,9 +116,9 @@ def measure(row: str, options: argparse.Namespace) -> list[float]:
         error = largest_error(jax.block_until_ready(contender()), contenders[0]())
         if not error <= LIMITS[device]:
             raise SystemExit(f"{row}: JAX differs from PyTorch by {error:.3g}")
-    # A sample lasts about 50 ms, so that waiting for its last call counts for little.
+    # A sample lasts about 0.2 s, so that waiting for its last call counts for little.
     first = [min(seconds_per_call(each, 1, device) for _ in range(2)) for each in contenders]
-    calls = [max(1, int(0.05 / seconds)) for seconds in first]
+    calls = [max(1, int(0.2 / seconds)) for seconds in first]
     turns = [
         [seconds_per_call(*pair, device) for pair in zip(contenders, calls, strict=True)]
         for _ in range(options.samples)

@@ -350,13 +350,14 @@ class HopperBlock {
       const auto [update, output] =
           state_.read(token.vectors[kQ], token.vectors[kK], factors,
                       Floats::load(token.vectors[kV] + column), token.beta);
-      state_.add(token.vectors[kK], update);
       if (j >= 0) {
         float& to = shared().outputs[t][column + j];
         if (kSliced) Cluster::send(Cluster::rank() - slice(), to, output, shared().arrived);
         if (!kSliced) to = output;
       }
       if (logs) update.store_global(cuda::advance(logged, t, a_.journal.stride[2]));
+      if (turn_.logs && s.time + t + 1 == turn_.length) break;
+      state_.add(token.vectors[kK], update);
     }
   }
 
