@@ -120,7 +120,7 @@ constinit const Kernel<Problem> kWebGpuWide = {
     .name = "webgpu_wide",
     .backend = Backend::kWebGpu,
     .supports = [](const Problem& p,
-                   const Context& context) { return wgsl::supports_wide(p, context, 9); },
+                   const Context& context) { return wgsl::supports_wide(p, context, 6); },
     .workspace_bytes = [](const Problem& p,
                           const Context& context) { return wgsl::score_terms(p, context).end(); },
     .run =

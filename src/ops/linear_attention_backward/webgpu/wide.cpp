@@ -54,7 +54,7 @@ Verdict supports(const Problem& p, const Context& context) {
   if (p.grad_final_state || p.grad_initial_state || p.grad_history) {
     return declines("it keeps no states");
   }
-  return wgsl::supports_wide(p.forward, context, p.grad_per_head ? 14 : 9);
+  return wgsl::supports_wide(p.forward, context, p.grad_per_head ? 12 : 6);
 }
 
 size_t workspace_bytes(const Problem& p, const Context& context) {
