@@ -9,12 +9,11 @@ namespace dk::causal_conv::backward {
 namespace {
 
 constexpr int64_t kGeneralTile = 64;
-constexpr int64_t kBlocks = 1;
 constexpr int64_t kTotalLanes = 8;
-constexpr int64_t kFullThreads = int64_t{1} << 18;  // About what the largest GPUs hold at once.
+constexpr int64_t kFullThreads = int64_t{1} << 17;  // Enough to fill the largest GPUs.
 // lavapipe ends a thread's loops after 65,535 iterations.
 constexpr int64_t kMostIterations = 60000;
-constexpr int64_t kMostTilesEach = 128;
+constexpr int64_t kMostTilesEach = 64;
 
 // The most iterations that general.wgsl spends on one task.
 int64_t task_iterations(const Problem& p) {
@@ -38,7 +37,8 @@ class Launches {
         channels_(p.forward.channels),
         width_(p.forward.width),
         tiled_(tiled),
-        tiles_(tiled ? sequences_.tile_count(4 * kBlocks) : 0),
+        blocks_(is_along_tokens(p.forward) ? 2 : 1),
+        tiles_(tiled ? sequences_.tile_count(4 * blocks_) : 0),
         tile_parts_(part_count(tiles_, ceil_div<int64_t>(channels_, 4), kMostTilesEach)),
         general_tiles_(tiled ? sequences_.count : sequences_.tile_count(kGeneralTile)),
         tasks_(sequences_.count + general_tiles_ +
@@ -71,7 +71,7 @@ class Launches {
 
   void run_tiles() const {
     declare_blocks(p_.forward, context_, "ops/causal_conv_backward/webgpu/tiles.wgsl",
-                   {p_.grad_y, p_.grad_x, p_.grad_residual, kBlocks, tile_parts_})
+                   {p_.grad_y, p_.grad_x, p_.grad_residual, blocks_, tile_parts_})
         .param("tiles", tiles_)
         .output("sums", sums_from(0), {tile_parts_, width_ + 1, channels_})
         .run(block_groups(p_.forward, tile_parts_));
@@ -117,7 +117,7 @@ class Launches {
   const Sequences& sequences_;
   int64_t channels_, width_;
   bool tiled_;
-  int64_t tiles_, tile_parts_;                     // Of tiles.wgsl
+  int64_t blocks_, tiles_, tile_parts_;            // Of tiles.wgsl
   int64_t general_tiles_, tasks_, general_parts_;  // Of general.wgsl
 };
 

@@ -22,6 +22,11 @@ bool is_float_gdn(const Problem& p) {
   return p.q.dtype == DK_FLOAT32 && p.beta.dtype == DK_FLOAT32 && !p.g_per_channel;
 }
 
+bool is_decode(const Sequences& sequences) {
+  constexpr int64_t kMostTokens = 2;  // A sequence, on average
+  return sequences.batch * sequences.tokens <= kMostTokens * sequences.count;
+}
+
 }  // namespace
 
 Verdict WebGpuRecurrence::supports(const Problem& p, const Context& /*context*/) {
@@ -59,11 +64,13 @@ WebGpuRecurrence::WebGpuRecurrence(const Problem& p, const Context& context, boo
   // One build serves more gates, as a gate per head has stride 0 and an absent one is neutral.
   if (access_ == Access::kAny) channel_decay_ = erases_ = !vectors || channel_decay_ || erases_;
   const int keys = std::max(32, static_cast<int>(std::bit_ceil<uint64_t>(p.key_dim)));
-  lanes_ = std::max(8, keys / 16);
+  // It adds in another order than a prefill does.
+  direct_ = vectors && is_decode(p.sequences) && !context.invariant;
+  lanes_ = direct_ ? std::clamp(keys / 8, 8, 32) : std::max(8, keys / 16);
   runs_ = keys / lanes_ / 4;
   threads_ = std::min(8 * lanes_, 128);
-  slices_ = ceil_div<int64_t>(p.value_dim, 4 * threads_ / lanes_);
-  round_ = threads_ / lanes_;
+  slices_ = ceil_div<int64_t>(p.value_dim, slice_columns());
+  round_ = direct_ ? 1 : threads_ / lanes_;
   const int64_t bytes = webgpu::limits_of(context.device).workgroup_bytes;
   while (round_ > 1 && round_bytes() > bytes) round_ /= 2;
 }
@@ -118,6 +125,10 @@ webgpu::Launch WebGpuRecurrence::declare(std::string_view shader, int64_t span,
   launch.constant("KEY_LANES", lanes_)
       .constant("RUNS", runs_)
       .constant("ROUND", round_)
+      .constant("DIRECT", direct_)
+      .constant("SPREAD", direct_ && !transposed_)
+      .constant("EXACT", access_ == Access::kFixed && p_.key_dim == int64_t{4} * runs_ * lanes_ &&
+                             p_.value_dim % slice_columns() == 0)
       .constant("ROLLED", software_)
       .constant("WHOLE", vectors_)
       .constant("TRANSPOSED", transposed_)

@@ -35,6 +35,7 @@ class WebGpuRecurrence {
  private:
   [[nodiscard]] int64_t carried_rows() const;
   [[nodiscard]] int64_t slice_size() const { return int64_t{16} * runs_ * threads_; }
+  [[nodiscard]] int64_t slice_columns() const { return int64_t{4} * threads_ / lanes_; }
   [[nodiscard]] int64_t round_bytes() const;
 
   const Problem& p_;
@@ -46,6 +47,7 @@ class WebGpuRecurrence {
   bool transposed_;
   bool channel_decay_;
   bool erases_;
+  bool direct_;
   int lanes_;
   int runs_;
   int threads_;

@@ -24,6 +24,16 @@ fn first_key(run: i32) -> i32 { return 4 * (run * KEY_LANES + own.lane); }
 
 fn team_column() -> i32 { return own.first_column + 4 * own.team; }
 
+// With SPREAD, neighbouring threads have neighbouring columns, not keys. Sums then cross subgroups,
+// but a pool with dense columns moves in longer runs.
+const LANE_STRIDE = 1 + i32(SPREAD) * (TEAMS - 1);
+
+fn lane_sum(x: vec4f) -> vec4f {
+  var sum = x;
+  for (var lanes = 1; lanes < KEY_LANES; lanes *= 2) { sum += exchange4(sum, lanes * LANE_STRIDE); }
+  return sum;
+}
+
 // S <- Diag(decay) S
 fn decay_block(run: i32, decay: vec4f) {
   for (var i = 0; i < 4; i++) { state[run][i] *= decay[i]; }
@@ -52,8 +62,9 @@ fn pool_block(block: mat4x4f) -> mat4x4f {
 
 fn pool_corner(run: i32) -> vec2i { return pool_order(vec2i(first_key(run), team_column())); }
 
+// EXACT says that the slices have no elements past K or V.
 fn in_pool(at: vec2i) -> bool {
-  return all(at < pool_order(vec2i(params.key_dim, params.value_dim)));
+  return EXACT || all(at < pool_order(vec2i(params.key_dim, params.value_dim)));
 }
 
 // WHOLE says that 4 divides K and V. Otherwise elements move one by one.
@@ -113,7 +124,7 @@ fn find_slice(group: i32, thread: i32, s: ptr<function, Sequence>) -> bool {
   *s = fetch_sequence(n);
   let row = select(n, ceil_div((*s).begin, params.span_tokens), by_position);
   own = Slice(n, part / params.slices, part % params.slices * 4 * TEAMS, row * per_sequence + part,
-              thread % KEY_LANES, thread / KEY_LANES);
+              thread / LANE_STRIDE % KEY_LANES, select(thread / KEY_LANES, thread % TEAMS, SPREAD));
   return params.span == 0 || (row == number && (*s).length > span_begin());
 }
 

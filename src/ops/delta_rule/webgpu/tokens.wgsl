@@ -5,16 +5,21 @@
 // It works in rounds: each team prepares one token in workgroup memory, then all step through those
 // tokens while the next round's loads are in flight. A token's arithmetic does not depend on its
 // place in a round, so the bits are the same wherever a sequence is split.
+//
+// DIRECT is for decode, whose time goes to moving the state. A round is then one token, which every
+// team prepares for itself in registers, so that more workgroups fit a GPU.
 #include "ops/delta_rule/webgpu/gates.wgsl"
 #include "ops/delta_rule/webgpu/state.wgsl"
 
-// The inputs of the team's token: the thread's own keys, and the columns of team number `lane`.
+// The inputs of the team's token, and then their terms. They are of the thread's own keys, and of
+// the columns of team number `lane` or, with DIRECT, of its own.
 struct Fetched {
   q: array<vec4f, RUNS>,
   k: array<vec4f, RUNS>,
   g: array<vec4f, RUNS>,
   erase: array<vec4f, RUNS>,
   head_g: f32,
+  qk: f32,
   v: vec4f,
   beta: vec4f,
   write: vec4f,
@@ -23,7 +28,7 @@ struct Fetched {
 
 var<private> fetched: Fetched;
 
-const ROUND_QUADS = ROUND * KEY_QUADS;
+const ROUND_QUADS = max(1, i32(!DIRECT) * ROUND * KEY_QUADS);
 var<workgroup> queries: array<vec4f, ROUND_QUADS>;
 var<workgroup> keys: array<vec4f, ROUND_QUADS>;
 var<workgroup> decays: array<vec4f, max(1, i32(CHANNEL_DECAY) * ROUND_QUADS)>;
@@ -41,7 +46,7 @@ fn key_head() -> i32 {
 fn fetch_round(s: Sequence, first: i32) {
   if first >= span_end(s) { return; }
   let b = s.batch;
-  let t = s.begin + min(first + own.team, s.length - 1);
+  let t = s.begin + select(min(first + own.team, s.length - 1), first, DIRECT);
   let h = own.head;
   for (var run = 0; run < trips(RUNS); run++) {
     if WHOLE {
@@ -60,7 +65,7 @@ fn fetch_round(s: Sequence, first: i32) {
     }
   }
   if !CHANNEL_DECAY { fetched.head_g = g_load(g_at(b, t, h, 0)); }
-  let column = own.first_column + 4 * (own.lane % TEAMS);
+  let column = own.first_column + 4 * select(own.lane % TEAMS, own.team, DIRECT);
   if WHOLE { fetched.v = v_load4(v_at(b, t, h, min(column, params.value_dim - 4))); }
   for (var j = 0; j < trips(4); j++) {
     let c = min(column + j, params.value_dim - 1);
@@ -72,45 +77,19 @@ fn fetch_round(s: Sequence, first: i32) {
 }
 
 fn within_keys(run: i32, x: vec4f) -> vec4f {
+  if EXACT { return x; }
   return select(vec4f(), x, first_key(run) + vec4i(0, 1, 2, 3) < vec4i(params.key_dim));
 }
 
 fn quad_of(token: i32, run: i32) -> i32 { return token * KEY_QUADS + run * KEY_LANES + own.lane; }
 
-fn prepare_keys(q_factor: f32, k_factor: f32) {
-  for (var run = 0; run < trips(RUNS); run++) {
-    let at = quad_of(own.team, run);
-    let key = k_factor * fetched.k[run];
-    queries[at] = q_factor * fetched.q[run];
-    keys[at] = key;
-    if ERASES {
-      erasers[at] = within_keys(run, key * gate_factors(erase_present(), fetched.erase[run], true));
-    }
-    if CHANNEL_DECAY {
-      var decay: vec4f;
-      for (var i = 0; i < trips(4); i++) {
-        let c = min(first_key(run) + i, params.key_dim - 1);
-        decay[i] = decay_factor(fetched.g[run][i], own.head, c);
-      }
-      decays[at] = decay;
-    }
-  }
+fn exp_of_decays(g: vec4f) -> vec4f {
+  return vec4f(exp_of_decay(g.x), exp_of_decay(g.y), exp_of_decay(g.z), exp_of_decay(g.w));
 }
 
-fn prepare_values() {
-  let at = own.team * TEAMS + own.lane;
-  written[at] = fetched.v * gate_factors(write_present(), fetched.write, false);
-  betas[at] = gate_factors(beta_present(), fetched.beta, true);
-  if value_decay_present() {
-    let g = fetched.value_decay;
-    value_decays[at] =
-        vec4f(exp_of_decay(g.x), exp_of_decay(g.y), exp_of_decay(g.z), exp_of_decay(g.w));
-  }
-}
-
-// Prepares the round that was fetched, which starts at token `first`, and fetches the next.
-fn start_round(s: Sequence, first: i32) {
-  var sums = vec4f();  // q . q, k . k, q . k
+// Gives what q and k are multiplied by, and then their dot product.
+fn measure_keys() -> vec3f {
+  var sums = vec4f();
   for (var run = 0; run < RUNS; run++) {
     let q = within_keys(run, fetched.q[run]);
     let k = within_keys(run, fetched.k[run]);
@@ -118,24 +97,103 @@ fn start_round(s: Sequence, first: i32) {
     fetched.k[run] = k;
     sums += vec4f(dot(q, q), dot(k, k), dot(q, k), 0.0);
   }
-  sums = team_sum4(sums, KEY_LANES);
+  sums = lane_sum(sums);
   let factors = vec2f(params.scale, 1.0) *
                 select(vec2f(1.0), inverseSqrt(sums.xy + params.norm_eps), params.normalize != 0);
-  workgroupBarrier();
-  if own.team < min(ROUND, s.length - first) {
-    prepare_keys(factors.x, factors.y);
-    if own.lane < TEAMS { prepare_values(); }
-    var decay = 1.0;
-    if !CHANNEL_DECAY { decay = decay_factor(fetched.head_g, own.head, 0); }
-    if own.lane == 0 { scalars[own.team] = vec2f(sums.z * factors.x * factors.y, decay); }
+  return vec3f(factors, sums.z * factors.x * factors.y);
+}
+
+fn prepare_keys(measures: vec3f) {
+  fetched.qk = measures.z;
+  if !CHANNEL_DECAY { fetched.head_g = decay_factor(fetched.head_g, own.head, 0); }
+  for (var run = 0; run < trips(RUNS); run++) {
+    fetched.q[run] *= measures.x;
+    fetched.k[run] *= measures.y;
+    if ERASES {
+      let gate = gate_factors(erase_present(), fetched.erase[run], true);
+      fetched.erase[run] = within_keys(run, fetched.k[run] * gate);
+    }
+    if CHANNEL_DECAY {
+      for (var i = 0; i < trips(4); i++) {
+        let c = min(first_key(run) + i, params.key_dim - 1);
+        fetched.g[run][i] = decay_factor(fetched.g[run][i], own.head, c);
+      }
+    }
   }
+}
+
+fn prepare_values() {
+  fetched.v *= gate_factors(write_present(), fetched.write, false);
+  fetched.beta = gate_factors(beta_present(), fetched.beta, true);
+  if value_decay_present() { fetched.value_decay = exp_of_decays(fetched.value_decay); }
+}
+
+fn share_terms() {
+  for (var run = 0; run < trips(RUNS); run++) {
+    let at = quad_of(own.team, run);
+    queries[at] = fetched.q[run];
+    keys[at] = fetched.k[run];
+    if ERASES { erasers[at] = fetched.erase[run]; }
+    if CHANNEL_DECAY { decays[at] = fetched.g[run]; }
+  }
+  if own.lane == 0 { scalars[own.team] = vec2f(fetched.qk, fetched.head_g); }
+  if own.lane >= TEAMS { return; }
+  let at = own.team * TEAMS + own.lane;
+  written[at] = fetched.v;
+  betas[at] = fetched.beta;
+  if value_decay_present() { value_decays[at] = fetched.value_decay; }
+}
+
+// Prepares the round that starts at token `first`. The span's first has been fetched.
+fn start_round(s: Sequence, first: i32) {
+  if DIRECT && first > span_begin() { fetch_round(s, first); }
+  let measures = measure_keys();
+  if !DIRECT { workgroupBarrier(); }
+  if DIRECT || own.team < min(ROUND, s.length - first) {
+    prepare_keys(measures);
+    prepare_values();
+    if !DIRECT { share_terms(); }
+  }
+  if DIRECT { return; }
   fetch_round(s, first + ROUND);
   workgroupBarrier();
 }
 
-fn decay_of(token: i32, run: i32) -> vec4f {
-  if CHANNEL_DECAY { return decays[quad_of(token, run)]; }
-  return vec4f(scalars[token].y);
+struct KeyTerms {
+  query: vec4f,
+  key: vec4f,
+  eraser: vec4f,
+  decay: vec4f,
+}
+
+// Of the sequence's token t, which is in the current round.
+fn key_terms(t: i32, run: i32) -> KeyTerms {
+  if DIRECT {
+    return KeyTerms(fetched.q[run], fetched.k[run],
+                    select(fetched.k[run], fetched.erase[run], ERASES),
+                    select(vec4f(fetched.head_g), fetched.g[run], CHANNEL_DECAY));
+  }
+  let token = t & (ROUND - 1);
+  let at = quad_of(token, run);
+  let key = keys[at];
+  var terms = KeyTerms(queries[at], key, key, vec4f(scalars[token].y));
+  if ERASES { terms.eraser = erasers[at]; }
+  if CHANNEL_DECAY { terms.decay = decays[at]; }
+  return terms;
+}
+
+struct ValueTerms {
+  written: vec4f,
+  beta: vec4f,
+  decay: vec4f,
+  qk: f32,
+}
+
+fn value_terms(t: i32) -> ValueTerms {
+  if DIRECT { return ValueTerms(fetched.v, fetched.beta, fetched.value_decay, fetched.qk); }
+  let token = t & (ROUND - 1);
+  let at = token * TEAMS + own.team;
+  return ValueTerms(written[at], betas[at], value_decays[at], scalars[token].x);
 }
 
 fn store_output(s: Sequence, t: i32, values: vec4f) {
@@ -145,29 +203,26 @@ fn store_output(s: Sequence, t: i32, values: vec4f) {
   if WHOLE { o_store4(at, values); } else { o_store(at, values[own.lane]); }
 }
 
-// Takes the sequence's token t, which is in the current round, and returns u.
+// Returns u.
 fn take_token(s: Sequence, t: i32) -> vec4f {
-  let token = t & (ROUND - 1);
-  let columns = token * TEAMS + own.team;
+  let values = value_terms(t);
   if value_decay_present() {
     for (var run = 0; run < RUNS; run++) {
-      for (var i = 0; i < 4; i++) { state[run][i] *= value_decays[columns]; }
+      for (var i = 0; i < 4; i++) { state[run][i] *= values.decay; }
     }
   }
   var own_keys: array<vec4f, RUNS>;
   var erased = vec4f();
   var recalled = vec4f();
   for (var run = 0; run < RUNS; run++) {
-    let at = quad_of(token, run);
-    own_keys[run] = keys[at];
-    var eraser = own_keys[run];
-    if ERASES { eraser = erasers[at]; }
-    decay_block(run, decay_of(token, run));
-    erased = read_block(run, eraser, erased);
-    recalled = read_block(run, queries[at], recalled);
+    let terms = key_terms(t, run);
+    own_keys[run] = terms.key;
+    decay_block(run, terms.decay);
+    erased = read_block(run, terms.eraser, erased);
+    recalled = read_block(run, terms.query, recalled);
   }
-  let update = betas[columns] * (written[columns] - team_sum4(erased, KEY_LANES));
-  let output = fma(vec4f(scalars[token].x), update, team_sum4(recalled, KEY_LANES));
+  let update = values.beta * (values.written - lane_sum(erased));
+  let output = fma(vec4f(values.qk), update, lane_sum(recalled));
   for (var run = 0; run < RUNS; run++) { write_block(run, own_keys[run], update); }
   store_output(s, t, output);
   return update;

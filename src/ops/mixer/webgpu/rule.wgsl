@@ -40,14 +40,16 @@ fn log_token(head: vec2i, t: i32, update: vec4f) {
   if own.lane < 4 && column < params.value_dim {
     entries_store(entry + first_update(head.y) + column, update[own.lane]);
   }
-  if own.first_column > 0 { return; }
-  let token = t & (ROUND - 1);
-  for (var i = own_thread; i < params.key_dim; i += THREADS) {
-    let quad = token * KEY_QUADS + i / 4;
-    if head.y == 0 { entries_store(entry + i, keys[quad][i % 4]); }
-    var decay = scalars[token].y;
-    if CHANNEL_DECAY { decay = decays[quad][i % 4]; }
-    if i < params.decay_size { entries_store(entry + first_decay(head.y) + i, decay); }
+  if team_column() > 0 { return; }
+  for (var run = 0; run < trips(RUNS); run++) {
+    var terms = key_terms(t, run);
+    for (var i = 0; i < trips(4); i++) {
+      let key = first_key(run) + i;
+      if head.y == 0 && key < params.key_dim { entries_store(entry + key, terms.key[i]); }
+      if key < params.decay_size {
+        entries_store(entry + first_decay(head.y) + key, terms.decay[i]);
+      }
+    }
   }
 }
 
