@@ -228,7 +228,9 @@ Case random_case(uint64_t seed, bool with_rings) {
 
 TEST_P(CausalConvConformance, RandomMixesOfFeatures) {
   const bool with_rings = kernel().op == "causal_conv";
-  for (uint64_t seed = 1; seed <= (small() ? 150 : 600); ++seed) {
+  // On a GPU, that row compiles a pipeline for nearly every mix, in up to a second.
+  const uint64_t all = kernel().name == "webgpu_tiles" ? 60 : 600;
+  for (uint64_t seed = 1; seed <= (small() ? 150 : all); ++seed) {
     check_case(random_case(seed, with_rings));
   }
 }

@@ -22,16 +22,18 @@ struct Cluster {
   }
 
   // Whole warps may reach this, and the barrier below, from different places in the code.
-  static __device__ __forceinline__ void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
+  static __device__ __forceinline__ void sync_block() {
+    asm volatile("barrier.sync 0;" ::: "memory");
+  }
 
   // Of kThreads in a block, those that follow wait for those that go ahead. It orders no memory.
   template <int kThreads>
   static __device__ __forceinline__ void go_ahead() {
-    asm volatile("bar.arrive 1, %0;" ::"n"(kThreads));
+    asm volatile("barrier.arrive 1, %0;" ::"n"(kThreads));
   }
   template <int kThreads>
   static __device__ __forceinline__ void follow() {
-    asm volatile("bar.sync 1, %0;" ::"n"(kThreads));
+    asm volatile("barrier.sync 1, %0;" ::"n"(kThreads));
   }
 
   // The halves of a barrier over all threads. Across blocks it orders only `share` and loads whose

@@ -59,7 +59,7 @@ class Task {
         staging_(arena.take(method_.staged               ? kDotRows * padded_depth_
                             : method_.arrange != nullptr ? padded_depth_
                                                          : 0)),
-        groups_in_place_(is_usable_in_place(p.scales) && is_usable_in_place(p.biases)),
+        groups_in_place_(are_usable_in_place(p)),
         scales_(arena.take(kDotRows * padded_groups_)),
         biases_(arena.take(kDotRows * padded_groups_)),
         factors_(arena.take(2 * padded_groups_ + kLanes)),
@@ -85,8 +85,10 @@ class Task {
 
  private:
   // The usual scales and biases. Others are converted first.
-  [[nodiscard]] bool is_usable_in_place(const View<2>& view) const {
-    return view.dtype == DK_BFLOAT16 && view.stride[1] == 1 && p_.groups() >= kLanes;
+  static bool are_usable_in_place(const Problem& p) {
+    const dk_dtype dtype = p.scales.dtype;
+    return (dtype == DK_BFLOAT16 || dtype == DK_FLOAT32) && p.biases.dtype == dtype &&
+           p.scales.stride[1] == 1 && p.biases.stride[1] == 1 && p.groups() >= kLanes;
   }
 
   void load_token(int64_t token, float* to) const {
@@ -102,7 +104,7 @@ class Task {
     Operands operands = {.length = method_.staged ? p_.depth : p_.row_length(),
                          .ahead = method_.staged ? 0 : kDotRows * row_bytes,
                          .x = x_,
-                         .groups_are_bfloat16 = groups_in_place_,
+                         .groups_are_bfloat16 = groups_in_place_ && p_.scales.dtype == DK_BFLOAT16,
                          .groups = groups_in_place_ ? p_.groups() : padded_groups_,
                          .padded_groups = padded_groups_,
                          .group_shift = p_.group_shift,
@@ -127,10 +129,16 @@ class Task {
                              const void* (&rows)[kDotRows]) const {
     const cpu::Tile tile = matrix(view, p_.rows, p_.groups()).part(row, kDotRows, 0, p_.groups());
     if (!groups_in_place_) load_tile(tile, floats, padded_groups_);
+    const int64_t element = size_of(view.dtype);
+    const int64_t row_bytes = view.stride[0] * element;
     DK_UNROLL for (int64_t i = 0; i < kDotRows; ++i) {
       const int64_t held = lesser(i, tile.rows.size - 1);
       rows[i] = floats + held * padded_groups_;
-      if (groups_in_place_) rows[i] = tile.pointer<BFloat16>(held, 0);
+      if (groups_in_place_) rows[i] = address_at(tile.data, held * row_bytes);
+    }
+    // Rows usually follow each other. They come too slowly to keep the hardware's prefetcher going.
+    for (int64_t at = 0; at < kDotRows * p_.groups() * element; at += kCacheLine) {
+      prefetch(tile.data, 2 * kDotRows * row_bytes + at);
     }
   }
 

@@ -67,6 +67,7 @@ class Block {
         rows_(layout.rows + (static_cast<int>(blockIdx.x) < layout.longer ? 1 : 0)),
         steps_(static_cast<int>(p.depth) / kStepColumns) {}
 
+  // The factors are asked for first, or they would arrive behind all the codes.
   __device__ __forceinline__ void prefetch() const {
     const auto row = static_cast<int>(threadIdx.x);
     if (row >= rows_) return;
@@ -75,23 +76,29 @@ class Block {
       cuda::prefetch_to_l2(p_.scales.pointer<T>(first_row_ + row) + group);
       cuda::prefetch_to_l2(p_.biases.pointer<T>(first_row_ + row) + group);
     }
+    if (p_.constant_weights) return;  // The codes then go straight to shared memory.
     cuda::prefetch_bytes(p_.weight.pointer<uint32_t>(first_row_ + row), steps_ * kStepBytes);
   }
 
-  __device__ __forceinline__ void start_loading_codes() const {
-    if (warp_ >= layout_.tiles) return;
-    cuda::Barrier& arrived = header().arrived[warp_];
-    const int count = lesser(rows_ - warp_ * kTileRows, kTileRows);
-    if (lane_ == 0) {
+  __device__ __forceinline__ void expect_codes() const {
+    if (const auto tile = static_cast<int>(threadIdx.x); tile < layout_.tiles) {
+      cuda::Barrier& arrived = header().arrived[tile];
       arrived.init(1);
       cuda::fence_async_proxy();
-      cuda::arrive_expecting(arrived, count * steps_ * kStepBytes);
+      cuda::arrive_expecting(arrived,
+                             lesser(rows_ - tile * kTileRows, kTileRows) * steps_ * kStepBytes);
     }
-    __syncwarp();
-    if (lane_ >= count) return;
-    const int row = warp_ * kTileRows + lane_;
+    __syncthreads();
+  }
+
+  // A warp starts its lanes' copies one after the other, so each takes one row of every tile.
+  __device__ __forceinline__ void start_loading_codes() const {
+    static_assert(kWarps == kTileRows);
+    const int row = lane_ * kTileRows + warp_;
+    if (row >= rows_) return;
     cuda::load_bytes(at<char>(layout_.codes + row * layout_.code_stride),
-                     p_.weight.pointer<uint32_t>(first_row_ + row), steps_ * kStepBytes, arrived);
+                     p_.weight.pointer<uint32_t>(first_row_ + row), steps_ * kStepBytes,
+                     header().arrived[lane_]);
   }
 
   // All of a pass's loads are in flight at once: a later one would queue behind the codes.
@@ -231,14 +238,16 @@ __global__ void __launch_bounds__(kWarps* cuda::kWarpSize, 2)
     resident_kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout) {
   cuda::allow_next_grid();
   const Block<Steps> block(p, layout);
+  block.prefetch();
+  block.expect_codes();
+  if (p.constant_weights) block.start_loading_codes();
   const Cursor cursor = block.first_step();
   cuda::Vector<typename Steps::Element> x = {};
   if (!p.constant_weights) {
-    block.prefetch();
     cuda::wait_for_previous_grid();
     x = block.fetch_x();
+    block.start_loading_codes();
   }
-  block.start_loading_codes();
   block.load_factors();
   if (p.constant_weights) {
     cuda::wait_for_previous_grid();

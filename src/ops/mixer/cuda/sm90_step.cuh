@@ -364,7 +364,12 @@ class HopperBlock {
   __device__ __forceinline__ bool next_tile() {
     if (stint(member_).time + kTile < turn_.length) {
       ++tile_;
-      if (kSliced) Cluster::sync_block();
+      if (kSliced) {
+        Cluster::sync_block();
+        // compute-sanitizer's racecheck does not count the block's barrier alone.
+        Cluster::arrive();
+        Cluster::wait();
+      }
       return true;
     }
     tile_ = 0;
