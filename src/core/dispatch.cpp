@@ -85,8 +85,7 @@ void dispatch(const Op& op, const Call& call, const CallProfile& profile) {
     report_falls(op, choice);
     Row& row = *choice.row;
     try {
-      // A call without the ABI's arguments is a part of another row, which counts the whole.
-      return call.args == nullptr ? row.run(call) : profile.run(op, row, call);
+      return profile.run(op, row, call);
     } catch (const Error& error) {
       if (error.status() != DK_ERROR_LAUNCH) throw;
       const std::string failure = concat("failed to launch: ", error.what());

@@ -17,9 +17,10 @@ void end_profiler_range();
 // Times one call, from its construction until its kernel returns.
 class CallProfile {
  public:
-  CallProfile() : enabled_(profiling.get() != 0) {
-    if (enabled_) start_ = Clock::now();
-  }
+  CallProfile() : CallProfile(profiling.get() != 0) {}
+
+  // For a part of another row's call, which counts the whole.
+  static CallProfile nested() { return CallProfile(false); }
 
   void run(const Op& op, Row& row, const Call& call) const {
     if (!enabled_) return row.run(call);
@@ -39,6 +40,10 @@ class CallProfile {
     Range(const Range&) = delete;
     Range& operator=(const Range&) = delete;
   };
+
+  explicit CallProfile(bool enabled) : enabled_(enabled) {
+    if (enabled_) start_ = Clock::now();
+  }
 
   bool enabled_;
   Clock::time_point start_;

@@ -83,7 +83,8 @@ class Parts {
     for_each(bytes,
              [](const Op& op, const Call& call) { report_falls(op, choose(Rows(op), call)); });
     if (stages()) stage();
-    for_each(bytes, [](const Op& op, const Call& call) { dispatch(op, call, CallProfile()); });
+    for_each(bytes,
+             [](const Op& op, const Call& call) { dispatch(op, call, CallProfile::nested()); });
     // The norm's gate may have turned unused rows into NaN.
     if (!p_.handover && context_.device.type == DK_DEVICE_CPU) zero_unused_outputs(p_);
   }
