@@ -31,7 +31,7 @@ void read_inputs(Call& call, dk_block_centroids_args& args) {
 void read_options(Call& call, dk_block_centroids_args& args) {
   args.block_size = call.integer("block_size");
   args.offset = call.integer("offset");
-  if (call.flag("pad_zeros")) args.flags |= DK_CENTROIDS_PAD_ZEROS;
+  args.pad_zeros = call.flag("pad_zeros") ? 1 : 0;
 }
 
 void read_inputs(Call& call, dk_superposition_args& args) {
@@ -103,8 +103,8 @@ void block_topk(Call& call) {
   args.offset = call.integer("offset");
   if (const double* penalty = call.number("distance_penalty")) args.distance_penalty = *penalty;
   args.scale = call.number("scale");
-  if (call.flag("strict")) args.flags |= DK_TOPK_STRICT;
-  if (call.flag("fill_future")) args.flags |= DK_TOPK_FILL_FUTURE;
+  args.strict = call.flag("strict") ? 1 : 0;
+  args.fill_future = call.flag("fill_future") ? 1 : 0;
   args.indices = call.tensor("out");
   args.scores = call.tensor("scores");
   call.finish<dk_block_topk_plan, dk_block_topk>(args);
@@ -126,8 +126,8 @@ void superposition_backward(Call& call) {
   args.grad_local = call.tensor("grad_local");
   args.grad_sparse = call.tensor("grad_sparse");
   args.grad_compressed = call.tensor("grad_compressed");
-  args.grad_gates = call.tensor("grad_logits");
-  if (const dk_tensor* gradient = call.tensor("grad_weights")) args.grad_gates = gradient;
+  args.grad_logits = call.tensor("grad_logits");
+  args.grad_weights = call.tensor("grad_weights");
   call.finish<dk_superposition_backward_plan, dk_superposition_backward>(args);
 }
 

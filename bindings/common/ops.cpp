@@ -81,7 +81,7 @@ void read_forms(Call& call, Args& args) {
 template <class Args>
 void read_rule_options(Call& call, Args& args) {
   args.normalize_qk = call.flag("normalize_qk") ? 1 : 0;
-  args.norm_eps = call.number("norm_eps");
+  args.qk_eps = call.number("qk_eps");
   read_forms(call, args);
 }
 

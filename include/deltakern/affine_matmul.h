@@ -29,10 +29,9 @@ typedef struct dk_affine_matmul_args {
   const dk_tensor* y;      /* Out: [M, N], any floating dtype */
   int32_t bits;            /* 2, 3, 4, 5, 6 or 8. 0: dense. */
   int32_t group_size;      /* 32, 64 or 128, dividing K. 0 without `bits`. */
-  /* Not 0: a promise that no unfinished work on the stream writes `weight`, `scales` or `biases`.
-   * A GPU may then read them while the previous kernel still runs. */
-  int32_t constant_weights;
-  int32_t reserved; /* Must be 0. */
+  /* Non-zero: a promise that no unfinished work on the stream writes `weight`, `scales` or
+   * `biases`. A GPU may then read them while the previous kernel still runs. */
+  int64_t constant_weights;
 } dk_affine_matmul_args;
 
 DK_API dk_status dk_affine_matmul(const dk_affine_matmul_args* args, const dk_call* call);

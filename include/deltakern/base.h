@@ -29,9 +29,12 @@ enum {
   DK_ERROR_WORKSPACE = 6,   /* The workspace is too small or misaligned. */
   DK_ERROR_FALLBACK = 7,    /* Strict mode forbade a much slower kernel. */
   DK_ERROR_LAUNCH = 8,      /* A kernel could not start. No state has been advanced. */
-  DK_ERROR_MEMORY = 9,      /* Host memory ran out. */
+  DK_ERROR_MEMORY = 9,      /* Memory ran out, on the host or on a device. */
   DK_ERROR_INTERNAL = 10
 };
+
+/* A status's name, such as "DK_ERROR_SHAPE", or "unknown". Later releases may add statuses. */
+DK_API const char* dk_status_name(dk_status status);
 
 /* The message of the calling thread's last error. Valid until that thread's next dk_ call. */
 DK_API const char* dk_last_error(void);
@@ -63,7 +66,7 @@ typedef struct dk_device {
 
 enum { DK_MAX_DIMS = 6 };
 
-/* A strided view of memory. The first element is at `data` + `byte_offset`. */
+/* A strided view of memory. The first element is at `data` + `byte_offset`. It never grows. */
 typedef struct dk_tensor {
   void* data;
   int64_t byte_offset;

@@ -16,11 +16,6 @@ extern "C" {
 
 /* ---- Block centroids ------------------------------------------------------------------------ */
 
-enum {
-  /* A partial block is filled up with zeros, which count in its mean and its maximum. */
-  DK_CENTROIDS_PAD_ZEROS = 1
-};
-
 /* For each block that holds one of the call's tokens, and each channel:
  *
  *     centroid = (mean + max) / 2      over the block's keys so far; a NaN among them gives NaN
@@ -44,7 +39,8 @@ typedef struct dk_block_centroids_args {
   const dk_tensor* final_state; /* Out, optional. The same view as `initial_state`, or disjoint. */
   int64_t block_size;           /* 1 or more */
   int64_t offset;               /* 0 or more */
-  uint64_t flags;               /* DK_CENTROIDS_ bits. */
+  /* Non-zero: a partial block is filled up with zeros, which count in its mean and its maximum. */
+  int64_t pad_zeros;
 } dk_block_centroids_args;
 
 DK_API dk_status dk_block_centroids(const dk_block_centroids_args* args, const dk_call* call);
@@ -69,14 +65,6 @@ DK_API dk_status dk_block_centroids_backward_plan(const dk_block_centroids_backw
 
 /* ---- Top-k block choice --------------------------------------------------------------------- */
 
-enum {
-  /* The query's own block comes first, with the score +inf, and only earlier blocks compete. Its
-   * centroid plays no part and need not exist, so no later token can sway the choice. */
-  DK_TOPK_STRICT = 1,
-  /* Slots that no block is eligible for hold the first future blocks, not -1. Needs K <= N. */
-  DK_TOPK_FILL_FUTURE = 2
-};
-
 /* For a query in block m, the blocks n <= m among the N centroids are eligible:
  *
  *     score(n) = scale * dot(q, centroid[n]) - distance_penalty * ln(1 + m - n)
@@ -96,7 +84,11 @@ typedef struct dk_block_topk_args {
   double distance_penalty;
   int64_t block_size; /* 1 or more */
   int64_t offset;     /* 0 or more */
-  uint64_t flags;     /* DK_TOPK_ bits. */
+  /* Non-zero: the query's own block comes first, with the score +inf, and only earlier blocks
+   * compete. Its centroid plays no part and need not exist, so no later token sways the choice. */
+  int64_t strict;
+  /* Non-zero: slots with no eligible block hold the first future blocks, not -1. Needs K <= N. */
+  int64_t fill_future;
 } dk_block_topk_args;
 
 DK_API dk_status dk_block_topk(const dk_block_topk_args* args, const dk_call* call);
@@ -135,7 +127,8 @@ typedef struct dk_superposition_backward_args {
   const dk_tensor* grad_local; /* Out and optional, as are all that follow. */
   const dk_tensor* grad_sparse;
   const dk_tensor* grad_compressed;
-  const dk_tensor* grad_gates; /* That of `logits` or `weights`, in any floating dtype */
+  const dk_tensor* grad_logits;  /* Any floating dtype. That of an absent input is refused. */
+  const dk_tensor* grad_weights; /* Likewise */
 } dk_superposition_backward_args;
 
 DK_API dk_status dk_superposition_backward(const dk_superposition_backward_args* args,

@@ -62,13 +62,13 @@ typedef struct dk_delta_rule_args {
   const dk_tensor* o;           /* Out: [B, T, Hv, V], q's dtype. Rows of no sequence are zeroed. */
   const dk_tensor* final_state; /* Out, optional. The same view as `initial_state`, or disjoint. */
   const double* scale;          /* NULL: K^-1/2 */
-  const double* norm_eps;       /* NULL: 1e-6 */
+  const double* qk_eps;         /* NULL: 1e-6 */
   double lower_bound;           /* Negative; DK_DECAY_BOUNDED only. */
   dk_decay_form decay_form;
   dk_gate_form gate_form;
   dk_state_layout state_layout;
   dk_head_order head_order;
-  int64_t normalize_qk; /* Non-zero: q and k become x / sqrt(sum x^2 + norm_eps). */
+  int64_t normalize_qk; /* Non-zero: q and k become x / sqrt(sum x^2 + qk_eps). */
 } dk_delta_rule_args;
 
 DK_API dk_status dk_delta_rule(const dk_delta_rule_args* args, const dk_call* call);
@@ -134,7 +134,7 @@ typedef struct dk_delta_rule_summary_args {
   const dk_tensor* cu_seqlens;
   const dk_tensor* transition; /* Out: [N, Hv, K, K], float32 or float64 */
   const dk_tensor* offset;     /* Out: [N, Hv, K, V] or [N, Hv, V, K], float32 or float64 */
-  const double* norm_eps;
+  const double* qk_eps;
   double lower_bound;
   dk_decay_form decay_form;
   dk_gate_form gate_form;

@@ -3,6 +3,8 @@
  * Conventions
  * - Zero-initialise a struct, set `struct_size` to its sizeof, then set what you need. Zero and
  *   NULL always mean "absent" or "the default". Structs only ever grow at the end.
+ * - Set fields by name, but never a `reserved` one: a later release may give it a use and a name.
+ * - An op's switches are integer fields, which any value but 0 turns on.
  * - The caller owns every tensor, the workspace and the stream.
  * - A CUDA call neither allocates, synchronises nor reads device memory on the host, so it can be
  *   captured in a CUDA graph.

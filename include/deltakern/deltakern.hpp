@@ -60,76 +60,6 @@ inline dk_tensor tensor(const void* data, dk_dtype dtype, const std::vector<int6
   return view;
 }
 
-inline void run(const dk_delta_rule_args& args, const dk_call& call = make<dk_call>()) {
-  check(dk_delta_rule(&args, &call));
-}
-
-inline void run(const dk_delta_rule_backward_args& args, const dk_call& call = make<dk_call>()) {
-  check(dk_delta_rule_backward(&args, &call));
-}
-
-inline void run(const dk_delta_rule_summary_args& args, const dk_call& call = make<dk_call>()) {
-  check(dk_delta_rule_summary(&args, &call));
-}
-
-inline void run(const dk_causal_conv_args& args, const dk_call& call = make<dk_call>()) {
-  check(dk_causal_conv(&args, &call));
-}
-
-inline void run(const dk_causal_conv_backward_args& args, const dk_call& call = make<dk_call>()) {
-  check(dk_causal_conv_backward(&args, &call));
-}
-
-inline void run(const dk_gated_norm_args& args, const dk_call& call = make<dk_call>()) {
-  check(dk_gated_norm(&args, &call));
-}
-
-inline void run(const dk_gated_norm_backward_args& args, const dk_call& call = make<dk_call>()) {
-  check(dk_gated_norm_backward(&args, &call));
-}
-
-inline void run(const dk_affine_matmul_args& args, const dk_call& call = make<dk_call>()) {
-  check(dk_affine_matmul(&args, &call));
-}
-
-inline void run(const dk_linear_attention_args& args, const dk_call& call = make<dk_call>()) {
-  check(dk_linear_attention(&args, &call));
-}
-
-inline void run(const dk_linear_attention_backward_args& args,
-                const dk_call& call = make<dk_call>()) {
-  check(dk_linear_attention_backward(&args, &call));
-}
-
-inline void run(const dk_mixer_args& args, const dk_call& call = make<dk_call>()) {
-  check(dk_mixer(&args, &call));
-}
-
-inline void run(const dk_mixer_commit_args& args, const dk_call& call = make<dk_call>()) {
-  check(dk_mixer_commit(&args, &call));
-}
-
-inline void run(const dk_block_centroids_args& args, const dk_call& call = make<dk_call>()) {
-  check(dk_block_centroids(&args, &call));
-}
-
-inline void run(const dk_block_centroids_backward_args& args,
-                const dk_call& call = make<dk_call>()) {
-  check(dk_block_centroids_backward(&args, &call));
-}
-
-inline void run(const dk_block_topk_args& args, const dk_call& call = make<dk_call>()) {
-  check(dk_block_topk(&args, &call));
-}
-
-inline void run(const dk_superposition_args& args, const dk_call& call = make<dk_call>()) {
-  check(dk_superposition(&args, &call));
-}
-
-inline void run(const dk_superposition_backward_args& args, const dk_call& call = make<dk_call>()) {
-  check(dk_superposition_backward(&args, &call));
-}
-
 // A dk_plan that owns its strings.
 struct Plan {
   explicit Plan(const dk_plan& plan)
@@ -140,110 +70,35 @@ struct Plan {
   std::string declined;
 };
 
-inline Plan plan(const dk_delta_rule_args& args, const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_delta_rule_plan(&args, &call, &result));
-  return Plan(result);
-}
+// `run(args, call)` and `plan(args, call)` take the argument struct of any op.
+#define DK_WRAP_OP(op)                                                             \
+  inline void run(const op##_args& args, const dk_call& call = make<dk_call>()) {  \
+    check(op(&args, &call));                                                       \
+  }                                                                                \
+  inline Plan plan(const op##_args& args, const dk_call& call = make<dk_call>()) { \
+    auto result = make<dk_plan>();                                                 \
+    check(op##_plan(&args, &call, &result));                                       \
+    return Plan(result);                                                           \
+  }
 
-inline Plan plan(const dk_delta_rule_backward_args& args, const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_delta_rule_backward_plan(&args, &call, &result));
-  return Plan(result);
-}
-
-inline Plan plan(const dk_delta_rule_summary_args& args, const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_delta_rule_summary_plan(&args, &call, &result));
-  return Plan(result);
-}
-
-inline Plan plan(const dk_causal_conv_args& args, const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_causal_conv_plan(&args, &call, &result));
-  return Plan(result);
-}
-
-inline Plan plan(const dk_causal_conv_backward_args& args, const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_causal_conv_backward_plan(&args, &call, &result));
-  return Plan(result);
-}
-
-inline Plan plan(const dk_gated_norm_args& args, const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_gated_norm_plan(&args, &call, &result));
-  return Plan(result);
-}
-
-inline Plan plan(const dk_gated_norm_backward_args& args, const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_gated_norm_backward_plan(&args, &call, &result));
-  return Plan(result);
-}
-
-inline Plan plan(const dk_affine_matmul_args& args, const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_affine_matmul_plan(&args, &call, &result));
-  return Plan(result);
-}
-
-inline Plan plan(const dk_linear_attention_args& args, const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_linear_attention_plan(&args, &call, &result));
-  return Plan(result);
-}
-
-inline Plan plan(const dk_linear_attention_backward_args& args,
-                 const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_linear_attention_backward_plan(&args, &call, &result));
-  return Plan(result);
-}
-
-inline Plan plan(const dk_mixer_args& args, const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_mixer_plan(&args, &call, &result));
-  return Plan(result);
-}
-
-inline Plan plan(const dk_mixer_commit_args& args, const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_mixer_commit_plan(&args, &call, &result));
-  return Plan(result);
-}
-
-inline Plan plan(const dk_block_centroids_args& args, const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_block_centroids_plan(&args, &call, &result));
-  return Plan(result);
-}
-
-inline Plan plan(const dk_block_centroids_backward_args& args,
-                 const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_block_centroids_backward_plan(&args, &call, &result));
-  return Plan(result);
-}
-
-inline Plan plan(const dk_block_topk_args& args, const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_block_topk_plan(&args, &call, &result));
-  return Plan(result);
-}
-
-inline Plan plan(const dk_superposition_args& args, const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_superposition_plan(&args, &call, &result));
-  return Plan(result);
-}
-
-inline Plan plan(const dk_superposition_backward_args& args,
-                 const dk_call& call = make<dk_call>()) {
-  auto result = make<dk_plan>();
-  check(dk_superposition_backward_plan(&args, &call, &result));
-  return Plan(result);
-}
+DK_WRAP_OP(dk_delta_rule)
+DK_WRAP_OP(dk_delta_rule_backward)
+DK_WRAP_OP(dk_delta_rule_summary)
+DK_WRAP_OP(dk_causal_conv)
+DK_WRAP_OP(dk_causal_conv_backward)
+DK_WRAP_OP(dk_gated_norm)
+DK_WRAP_OP(dk_gated_norm_backward)
+DK_WRAP_OP(dk_affine_matmul)
+DK_WRAP_OP(dk_linear_attention)
+DK_WRAP_OP(dk_linear_attention_backward)
+DK_WRAP_OP(dk_mixer)
+DK_WRAP_OP(dk_mixer_commit)
+DK_WRAP_OP(dk_block_centroids)
+DK_WRAP_OP(dk_block_centroids_backward)
+DK_WRAP_OP(dk_block_topk)
+DK_WRAP_OP(dk_superposition)
+DK_WRAP_OP(dk_superposition_backward)
+#undef DK_WRAP_OP
 
 inline std::vector<dk_backend_info> backends() {
   std::vector<dk_backend_info> infos(dk_backend_count(), make<dk_backend_info>());

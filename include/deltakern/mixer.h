@@ -73,7 +73,7 @@ typedef struct dk_mixer_args {
 
   int64_t key_heads;        /* Hk, which divides Hv */
   const double* scale;      /* NULL: K^-1/2 */
-  const double* qk_eps;     /* The delta rule's `norm_eps`. NULL: 1e-6 */
+  const double* qk_eps;     /* The delta rule's. NULL: 1e-6 */
   const double* eps;        /* The gated norm's. NULL: 1e-6 */
   double weight_shift;      /* Added to `norm_weight`. */
   double lower_bound;       /* Negative; DK_DECAY_BOUNDED only. */

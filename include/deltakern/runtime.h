@@ -69,7 +69,7 @@ DK_API int32_t dk_get_profiling(void);
 DK_API void dk_reset_counters(void);
 
 /* A kernel from outside the library. It ranks above the built-in ones, the latest first. `args` is
- * the op's argument struct, already validated and at this header's size. */
+ * the op's argument struct, already validated and at the loaded library's size. */
 typedef struct dk_kernel {
   size_t struct_size;
   const char* op;

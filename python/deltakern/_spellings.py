@@ -35,5 +35,5 @@ MIXER_SPELLINGS = {
 }
 
 CENTROIDS_SPELLINGS = {**SPELLINGS, "centroids:": "out:"}
-TOPK_SPELLINGS = {**SPELLINGS, "indices:": "out:", "DK_TOPK_FILL_FUTURE": "fill_future"}
+TOPK_SPELLINGS = {**SPELLINGS, "indices:": "out:"}
 SUPERPOSITION_SPELLINGS = {**SPELLINGS, "output": "out"}

@@ -3,6 +3,7 @@
 #include <cxxabi.h>
 
 #include <exception>
+#include <iterator>
 #include <new>
 #include <string>
 
@@ -44,5 +45,13 @@ dk_status record_exception(const char* subject) {
 }
 
 }  // namespace dk::abi
+
+const char* dk_status_name(dk_status status) {
+  static constexpr const char* kNames[] = {
+      "DK_OK",           "DK_ERROR_SHAPE",       "DK_ERROR_DTYPE",     "DK_ERROR_DEVICE",
+      "DK_ERROR_VALUE",  "DK_ERROR_UNSUPPORTED", "DK_ERROR_WORKSPACE", "DK_ERROR_FALLBACK",
+      "DK_ERROR_LAUNCH", "DK_ERROR_MEMORY",      "DK_ERROR_INTERNAL"};
+  return status >= 0 && status < std::ssize(kNames) ? kNames[status] : "unknown";
+}
 
 const char* dk_last_error() { return dk::abi::last_error; }

@@ -28,6 +28,13 @@ TEST_F(Abi, VersionMatchesTheHeader) {
                               std::to_string(DK_VERSION_PATCH));
 }
 
+TEST_F(Abi, StatusesHaveNames) {
+  EXPECT_STREQ(dk_status_name(DK_OK), "DK_OK");
+  EXPECT_STREQ(dk_status_name(DK_ERROR_INTERNAL), "DK_ERROR_INTERNAL");
+  EXPECT_STREQ(dk_status_name(DK_ERROR_INTERNAL + 1), "unknown");
+  EXPECT_STREQ(dk_status_name(-1), "unknown");
+}
+
 // Released structs may grow, but one that does needs its old size in kOldestSize.
 TEST_F(Abi, StructSizesAreThoseThatTheLibraryAccepts) {
   if (sizeof(void*) != 8) GTEST_SKIP() << "the sizes are those of 64-bit targets";

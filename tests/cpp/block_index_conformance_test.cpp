@@ -13,8 +13,6 @@ namespace {
 using IndexCases = std::initializer_list<BlockIndexCase>;
 using Reals = std::vector<double>;
 
-constexpr uint64_t kBothTopkFlags = DK_TOPK_STRICT | DK_TOPK_FILL_FUTURE;
-
 // Whether the two have their NaNs and infinities in the same places. Those then become zeros.
 bool remove_specials(Tensor& actual, Tensor& expected) {
   bool same = true;
@@ -34,16 +32,15 @@ Tensor indices_by_sorting(const BlockIndexCase& c, const Tensor& scores) {
   for (int64_t i = 0; i < c.batch * c.tokens; ++i) {
     const int64_t row_offset = c.offsets.empty() ? 0 : c.offsets[i / c.tokens];
     const int64_t own = (c.offset + row_offset + i % c.tokens) / c.block_size;
-    const bool strict = (c.flags & DK_TOPK_STRICT) != 0;
-    Integers order(row_offset < 0 ? 0 : std::min(strict ? own : own + 1, c.blocks));
+    Integers order(row_offset < 0 ? 0 : std::min(c.strict ? own : own + 1, c.blocks));
     std::iota(order.begin(), order.end(), 0);
     const double* score = scores.values.data() + i * c.blocks;
     std::stable_sort(order.begin(), order.end(), [score](int64_t a, int64_t b) {
       return !std::isnan(score[b]) && (std::isnan(score[a]) || score[a] > score[b]);
     });
-    if (strict && row_offset >= 0) order.insert(order.begin(), own);
+    if (c.strict && row_offset >= 0) order.insert(order.begin(), own);
     for (int64_t slot = 0; slot < c.top_k; ++slot) {
-      const int64_t spare = (c.flags & DK_TOPK_FILL_FUTURE) != 0 ? slot : -1;
+      const int64_t spare = c.fill_future ? slot : -1;
       indices.values[i * c.top_k + slot] =
           static_cast<double>(slot < std::ssize(order) ? order[slot] : spare);
     }
@@ -116,12 +113,18 @@ TEST_P(BlockIndex, Shapes) {
           {.heads = 0},
           {.batch = 1, .heads = 1, .tokens = 1},
           {.tokens = 9, .channels = 1, .block_size = 1},
-          {.tokens = 9, .channels = 7, .flags = 1},
+          {.tokens = 9, .channels = 7, .pad_zeros = true, .strict = true},
           {.batch = 1, .heads = 1, .tokens = 5, .channels = 256},
           {.batch = 1, .heads = 2, .tokens = 5, .channels = 264, .dtype = DK_BFLOAT16},
           {.batch = 1, .heads = 1, .tokens = 128, .channels = 8, .block_size = 64},
-          {.batch = 1, .heads = 1, .tokens = 193, .channels = 8, .block_size = 150, .flags = 1},
-          {.tokens = 9, .block_size = int64_t{1} << 40, .flags = 1},
+          {.batch = 1,
+           .heads = 1,
+           .tokens = 193,
+           .channels = 8,
+           .block_size = 150,
+           .pad_zeros = true,
+           .strict = true},
+          {.tokens = 9, .block_size = int64_t{1} << 40, .pad_zeros = true, .strict = true},
           {.tokens = 9, .blocks = 6}});
 }
 
@@ -142,19 +145,22 @@ TEST_P(BlockIndex, DtypesAndLayouts) {
 TEST_P(BlockIndex, SeededMixes) {
   Random random(6);
   for (uint64_t seed = 0; seed < (small() ? 6 : 60); ++seed) {
-    verify({{.heads = random.integer(1, 5),
-             .tokens = random.integer(1, small() ? 20 : 150),
-             .channels = random.pick({3, 8, 24, 64}),
-             .block_size = random.pick({1, 3, 16, 64}),
-             .top_k = random.pick({1, 8, 32, 40}),
-             .offset = random.pick({0, 0, 64, 301}),
-             .offsets = random.chance(0.5) ? Integers{} : Integers{random.integer(-1, 9), 70},
-             .flags = random.pick<uint64_t>({0, 1}),
-             .penalty = random.pick({0.0, 0.5, -0.5}),
-             .gates = static_cast<Gates>(random.integer(0, 4)),
-             .coarse = random.chance(0.3),
-             .dtype = random.pick({DK_FLOAT32, DK_BFLOAT16, DK_FLOAT16}),
-             .seed = seed}});
+    BlockIndexCase spec = {
+        .heads = random.integer(1, 5),
+        .tokens = random.integer(1, small() ? 20 : 150),
+        .channels = random.pick({3, 8, 24, 64}),
+        .block_size = random.pick({1, 3, 16, 64}),
+        .top_k = random.pick({1, 8, 32, 40}),
+        .offset = random.pick({0, 0, 64, 301}),
+        .offsets = random.chance(0.5) ? Integers{} : Integers{random.integer(-1, 9), 70},
+        .pad_zeros = random.pick<uint64_t>({0, 1}) == 1,
+        .penalty = random.pick({0.0, 0.5, -0.5}),
+        .gates = static_cast<Gates>(random.integer(0, 4)),
+        .coarse = random.chance(0.3),
+        .dtype = random.pick({DK_FLOAT32, DK_BFLOAT16, DK_FLOAT16}),
+        .seed = seed};
+    spec.strict = spec.pad_zeros;  // No op reads both.
+    verify({spec});
   }
 }
 
@@ -168,7 +174,8 @@ TEST_P(BlockIndex, NanAndInfinityStayWhereTheyBelong) {
       values[50] = INFINITY;
       values[67] = values[83] = -INFINITY;
     }
-    call.drop("grad_gates");  // Whether infinities cancel there depends on the order of the terms.
+    // Whether infinities cancel there depends on the order of the terms.
+    call.drop(gradient_name(call.spec.gates));
     verify(call);
   }
 }
@@ -199,8 +206,8 @@ INSTANTIATE_TEST_SUITE_P(, BlockIndex,
 class BlockCentroids : public BlockIndex {};
 
 TEST_P(BlockCentroids, ValuesByHand) {
-  for (const uint64_t pads : {0, 1}) {
-    expect_values(make({.batch = 1, .tokens = 5, .block_size = 3, .flags = pads}),
+  for (const bool pads : {false, true}) {
+    expect_values(make({.batch = 1, .tokens = 5, .block_size = 3, .pad_zeros = pads}),
                   {{"keys", {1, 2, 6, -1, -5}}}, "centroids", {4.5, pads != 0 ? -1.0 : -2.0});
   }
 }
@@ -208,10 +215,10 @@ TEST_P(BlockCentroids, ValuesByHand) {
 TEST_P(BlockCentroids, AnySplitIntoCallsGivesTheBitsOfOne) {
   // The reference rounds only what it stores.
   const dk_dtype dtype = kernel().backend == "reference" ? DK_FLOAT64 : DK_BFLOAT16;
-  for (const uint64_t pads : {0, 1}) {
+  for (const bool pads : {false, true}) {
     const BlockIndexCall whole = make({.tokens = 150,
                                        .block_size = 40,
-                                       .flags = pads,
+                                       .pad_zeros = pads,
                                        .dtype = dtype,
                                        .other_dtype = DK_FLOAT32});
     const auto expected = run(whole);
@@ -255,9 +262,13 @@ TEST_P(BlockCentroidsBackward, TiesShareTheMaximum) {
                                                {"grad_centroids", {12, 12}}};
   expect_values(make({.batch = 1, .tokens = 5, .block_size = 3}), inputs, "grad_keys",
                 {5, 5, 2, 9, 3});
-  expect_values(make({.batch = 1, .tokens = 5, .block_size = 3, .flags = DK_CENTROIDS_PAD_ZEROS}),
-                inputs, "grad_keys", {5, 5, 2, 5, 2});
-  verify({{.tokens = 150, .block_size = 100, .flags = 1, .coarse = true, .dtype = DK_BFLOAT16}});
+  expect_values(make({.batch = 1, .tokens = 5, .block_size = 3, .pad_zeros = true}), inputs,
+                "grad_keys", {5, 5, 2, 5, 2});
+  verify({{.tokens = 150,
+           .block_size = 100,
+           .pad_zeros = true,
+           .coarse = true,
+           .dtype = DK_BFLOAT16}});
 }
 
 DK_TEST_EACH_KERNEL(BlockCentroidsBackward, "block_centroids_backward");
@@ -266,32 +277,38 @@ class BlockTopk : public BlockIndex {};
 
 TEST_P(BlockTopk, ValuesByHand) {
   const std::map<std::string, Reals> inputs = {{"q", {1}}, {"centroids", {1, 0.75, 2, 9}}};
-  const auto call = [](uint64_t flags) {
-    return make({.batch = 1, .tokens = 1, .blocks = 4, .top_k = 4, .offset = 9, .flags = flags});
+  const auto call = [](bool strict = false, bool fill_future = false) {
+    return make({.batch = 1,
+                 .tokens = 1,
+                 .blocks = 4,
+                 .top_k = 4,
+                 .offset = 9,
+                 .strict = strict,
+                 .fill_future = fill_future});
   };
   const double far = 4 - std::log(3) / 2;
   const double near = 3 - std::log(2) / 2;
-  expect_values(call(0), inputs, "scores", {far, near, 8, -INFINITY});
-  expect_values(call(DK_TOPK_STRICT), inputs, "scores", {far, near, INFINITY, -INFINITY});
-  expect_values(call(0), inputs, "indices", {2, 0, 1, -1});
-  expect_values(call(DK_TOPK_FILL_FUTURE), inputs, "indices", {2, 0, 1, 3});
-  expect_values(call(0), {{"centroids", {-INFINITY, NAN, INFINITY, NAN}}, {"q", {1}}}, "indices",
+  expect_values(call(), inputs, "scores", {far, near, 8, -INFINITY});
+  expect_values(call(/*strict=*/true), inputs, "scores", {far, near, INFINITY, -INFINITY});
+  expect_values(call(), inputs, "indices", {2, 0, 1, -1});
+  expect_values(call(/*strict=*/false, /*fill_future=*/true), inputs, "indices", {2, 0, 1, 3});
+  expect_values(call(), {{"centroids", {-INFINITY, NAN, INFINITY, NAN}}, {"q", {1}}}, "indices",
                 {1, 2, 0, -1});
-  expect_values(call(DK_TOPK_STRICT), {{"centroids", {INFINITY, NAN, -5, NAN}}, {"q", {1}}},
+  expect_values(call(/*strict=*/true), {{"centroids", {INFINITY, NAN, -5, NAN}}, {"q", {1}}},
                 "indices", {2, 1, 0, -1});
 }
 
 TEST_P(BlockTopk, SlotsAndPositions) {
   verify({{.tokens = 9, .top_k = 0},
-          {.tokens = 9, .top_k = 1, .flags = DK_TOPK_STRICT},
+          {.tokens = 9, .top_k = 1, .strict = true},
           {.tokens = 9, .top_k = 70},
-          {.tokens = 9, .blocks = 0, .flags = DK_TOPK_STRICT},
-          {.top_k = 10, .flags = DK_TOPK_FILL_FUTURE},
-          {.tokens = 9, .blocks = 7, .offsets = {-1, 10}, .flags = kBothTopkFlags},
-          {.tokens = 9, .blocks = 3, .offset = 9, .flags = DK_TOPK_STRICT},
-          {.tokens = 3, .blocks = 40, .offset = int64_t{1} << 40, .flags = DK_TOPK_STRICT},
+          {.tokens = 9, .blocks = 0, .strict = true},
+          {.top_k = 10, .fill_future = true},
+          {.tokens = 9, .blocks = 7, .offsets = {-1, 10}, .strict = true, .fill_future = true},
+          {.tokens = 9, .blocks = 3, .offset = 9, .strict = true},
+          {.tokens = 3, .blocks = 40, .offset = int64_t{1} << 40, .strict = true},
           {.tokens = 2, .blocks = 1200, .top_k = 33, .offsets = {7, 4600}},
-          {.batch = 1, .tokens = 1, .top_k = 70, .offset = 9000, .flags = DK_TOPK_STRICT},
+          {.batch = 1, .tokens = 1, .top_k = 70, .offset = 9000, .strict = true},
           {.batch = 1, .tokens = 70, .block_size = 1, .top_k = 32, .offset = 90, .penalty = -2}});
   if (small()) return;
   verify({{.tokens = 700, .channels = 64, .top_k = 32, .offset = 1500, .dtype = DK_BFLOAT16},
@@ -326,12 +343,8 @@ TEST_P(BlockTopk, TheLastBitOfAScoreCounts) {
 // On a GPU, prefill and decode are two kernels.
 TEST_P(BlockTopk, DecodeEqualsPrefill) {
   for (const dk_dtype dtype : {DK_FLOAT32, DK_BFLOAT16}) {
-    const BlockIndexCall whole = make({.batch = 1,
-                                       .tokens = 40,
-                                       .channels = 64,
-                                       .offset = 270,
-                                       .flags = DK_TOPK_STRICT,
-                                       .dtype = dtype});
+    const BlockIndexCall whole = make(
+        {.batch = 1, .tokens = 40, .channels = 64, .offset = 270, .strict = true, .dtype = dtype});
     const auto expected = run(whole);
     if (!expected) return;
     KernelRow decoder = kernel();
@@ -377,7 +390,7 @@ DK_TEST_EACH_KERNEL(Superposition, "superposition");
 class SuperpositionBackward : public BlockIndex {};
 
 TEST_P(SuperpositionBackward, EachGradientIsOptional) {
-  for (const char* name : {"grad_local", "grad_sparse", "grad_compressed", "grad_gates"}) {
+  for (const char* name : {"grad_local", "grad_sparse", "grad_compressed", "grad_logits"}) {
     BlockIndexCall call = make({.tokens = 5, .gates = Gates::kLogits});
     call.drop(name);
     call.description += name;
@@ -410,8 +423,8 @@ void expect_finite_differences(const std::string& op, BlockIndexCase spec, const
 }
 
 TEST(BlockIndexReference, GradientsMatchFiniteDifferences) {
-  for (const uint64_t pads : {0, 1}) {
-    expect_finite_differences("block_centroids", {.tokens = 5, .channels = 3, .flags = pads},
+  for (const bool pads : {false, true}) {
+    expect_finite_differences("block_centroids", {.tokens = 5, .channels = 3, .pad_zeros = pads},
                               "keys", "grad_keys");
   }
   for (const Gates gates :
@@ -419,7 +432,7 @@ TEST(BlockIndexReference, GradientsMatchFiniteDifferences) {
     const BlockIndexCase spec = {
         .batch = 1, .heads = 2, .tokens = 2, .channels = 2, .gates = gates};
     expect_finite_differences("superposition", spec, gates <= Gates::kLogits ? "logits" : "weights",
-                              "grad_gates");
+                              gradient_name(gates));
     expect_finite_differences("superposition", spec, "local", "grad_local");
     expect_finite_differences("superposition", spec, "sparse", "grad_sparse");
     expect_finite_differences("superposition", spec, "compressed", "grad_compressed");

@@ -42,7 +42,6 @@ TEST_F(BlockIndexValidation, Centroids) {
   bad(DK_ERROR_SHAPE, "keys: expected shape [B, T, D]", [&](auto& a) { a.keys = reals({5, 2}); });
   bad(DK_ERROR_VALUE, "block_size: expected 1 to", [](auto& a) { a.block_size = 0; });
   bad(DK_ERROR_VALUE, "offset: expected 0 to", [](auto& a) { a.offset = -2; });
-  bad(DK_ERROR_VALUE, "flags: expected", [](auto& a) { a.flags = 2; });
   bad(DK_ERROR_SHAPE, "centroids: expected N >= 4", [](auto& a) { a.offset = 2; });
   bad(DK_ERROR_VALUE, "initial_state: expected a tensor", [](auto& a) { a.offset = 1; });
   bad(DK_ERROR_VALUE, "a tensor with offsets", [&](auto& a) { a.offsets = indices({0}); });
@@ -78,11 +77,10 @@ TEST_F(BlockIndexValidation, Topk) {
   bad(DK_ERROR_VALUE, "scale: expected a finite", [&](auto& a) { a.scale = &infinity; });
   bad(DK_ERROR_VALUE, "in float32's range", [](auto& a) { a.distance_penalty = 1e39; });
   bad(DK_ERROR_VALUE, "distance_penalty: expected a", [](auto& a) { a.distance_penalty = NAN; });
-  bad(DK_ERROR_VALUE, "flags: expected", [](auto& a) { a.flags = 4; });
-  bad(DK_ERROR_SHAPE, "expected K <= N = 1", [](auto& a) { a.flags = DK_TOPK_FILL_FUTURE; });
+  bad(DK_ERROR_SHAPE, "expected K <= N = 1", [](auto& a) { a.fill_future = 1; });
   bad(DK_ERROR_DTYPE, "indices: expected int64 for block 2147483648", [](auto& a) {
     edit(a.indices).dtype = DK_INT32;
-    a.flags = DK_TOPK_STRICT;
+    a.strict = 1;
     a.offset = int64_t{1} << 32;
   });
 }
@@ -102,13 +100,16 @@ TEST_F(BlockIndexValidation, Superposition) {
   const dk_superposition_backward_args grads = {.struct_size = sizeof(grads),
                                                 .forward = &forward,
                                                 .grad_output = reals({1, 2, 4, 5}),
-                                                .grad_gates = reals({1, 4, 3})};
-  refuses(dk_superposition_backward, grads, DK_ERROR_SHAPE, "grad_gates: expected shape [B, T, 3]",
+                                                .grad_logits = reals({1, 4, 3})};
+  refuses(dk_superposition_backward, grads, DK_ERROR_SHAPE, "grad_logits: expected shape [B, T, 3]",
           [&](auto& a) {
-            a.grad_gates = reals({1, 2, 4, 3});
+            a.grad_logits = reals({1, 2, 4, 3});
           });
-  refuses(dk_superposition_backward, grads, DK_ERROR_VALUE, "grad_gates: expected none without",
+  refuses(dk_superposition_backward, grads, DK_ERROR_VALUE, "grad_logits: expected none without",
           [&](auto&) { forward.logits = nullptr; });
+  forward = superposition();
+  refuses(dk_superposition_backward, grads, DK_ERROR_VALUE, "grad_weights: expected none without",
+          [](auto& a) { a.grad_weights = a.grad_logits; });
 }
 
 }  // namespace

@@ -180,7 +180,7 @@ TEST_P(DeltaRuleBackwardConformance, NormalizationAndScale) {
   check_feature(kTokens, [](Case& spec) { spec.normalize_qk = !spec.normalize_qk; });
   check_feature(few_tokens(), [](Case& spec) {
     spec.normalize_qk = true;
-    spec.norm_eps = 30;
+    spec.qk_eps = 30;
     spec.scale = -1.5;
   });
 }

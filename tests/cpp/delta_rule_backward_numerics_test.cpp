@@ -335,7 +335,7 @@ TEST(DeltaRuleBackwardReference, AgreesWithFiniteDifferences) {
         spec.head_order = DK_HEADS_TILED;
         spec.state_layout = DK_STATE_VK;
         spec.normalize_qk = true;
-        spec.norm_eps = 0.5;
+        spec.qk_eps = 0.5;
       }
       spec.decay = 0.5;
       spec.decay_form = form;

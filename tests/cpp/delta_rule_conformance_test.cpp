@@ -173,7 +173,7 @@ TEST_P(DeltaRuleConformance, NormalizationAndScale) {
   check_feature([](Case& spec) { spec.normalize_qk = true; });
   check_feature([](Case& spec) {
     spec.normalize_qk = true;
-    spec.norm_eps = 30;
+    spec.qk_eps = 30;
     spec.scale = -1.5;
   });
 }

@@ -100,7 +100,7 @@ TEST_F(DeltaRuleReference, NormalisationAndTheDefaultScale) {
   args_.initial_state = nullptr;
   args_.scale = nullptr;
   args_.normalize_qk = 1;
-  args_.norm_eps = &eps;
+  args_.qk_eps = &eps;
   run(args_);
   EXPECT_TRUE(holds(args_.o, {30 / std::sqrt(108), 60 / std::sqrt(108)}));
 }

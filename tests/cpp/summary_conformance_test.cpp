@@ -127,7 +127,7 @@ TEST_P(SummaryConformance, RawGates) {
       spec.decay_form = form;
       spec.gate_form = form == DK_DECAY_SOFTPLUS ? DK_GATE_SIGMOID : DK_GATE_TWICE_SIGMOID;
       spec.normalize_qk = true;
-      spec.norm_eps = 0.5;
+      spec.qk_eps = 0.5;
     });
   }
 }
@@ -240,7 +240,7 @@ std::vector<Case> algebra_cases(const Batch& batch) {
     spec.decay_form = rule.g == Gate::kPerHead ? DK_DECAY_SOFTPLUS : DK_DECAY_BOUNDED;
     spec.gate_form = DK_GATE_TWICE_SIGMOID;
     spec.normalize_qk = true;
-    spec.norm_eps = 0.5;
+    spec.qk_eps = 0.5;
     cases.push_back(spec);
   }
   return cases;

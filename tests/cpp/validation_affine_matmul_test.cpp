@@ -71,8 +71,6 @@ TEST_F(AffineMatmulValidation, BadOptions) {
     args_.bits = bits;
     EXPECT_TRUE(refused(DK_ERROR_VALUE, "bits: expected 2, 3, 4, 5, 6 or 8, got "));
   }
-  args_.reserved = 1;
-  EXPECT_TRUE(refused(DK_ERROR_VALUE, "reserved: expected 0"));
 }
 
 TEST_F(AffineMatmulValidation, EachTensorIsRequiredAndHeldToTheOthers) {

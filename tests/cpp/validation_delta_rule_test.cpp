@@ -158,8 +158,8 @@ TEST_F(DeltaRuleValidation, BadOptions) {
   EXPECT_TRUE(refused(DK_ERROR_VALUE, "scale: expected a finite"));
   for (const double eps : {nan, -1.0, HUGE_VAL}) {
     args_.normalize_qk = 1;
-    args_.norm_eps = &eps;
-    EXPECT_TRUE(refused(DK_ERROR_VALUE, "norm_eps: expected a finite"));
+    args_.qk_eps = &eps;
+    EXPECT_TRUE(refused(DK_ERROR_VALUE, "qk_eps: expected a finite"));
   }
   for (const double bound : {nan, 0.0, 1.0, -HUGE_VAL}) {
     args_.decay_form = DK_DECAY_BOUNDED;
@@ -175,8 +175,8 @@ TEST_F(DeltaRuleValidation, OptionsThatWouldBeIgnored) {
   EXPECT_TRUE(refused(DK_ERROR_VALUE, "dt_bias: expected none"));
   args_.lower_bound = -5;
   EXPECT_TRUE(refused(DK_ERROR_VALUE, "lower_bound: expected none"));
-  args_.norm_eps = &kFill;
-  EXPECT_TRUE(refused(DK_ERROR_VALUE, "norm_eps: expected none"));
+  args_.qk_eps = &kFill;
+  EXPECT_TRUE(refused(DK_ERROR_VALUE, "qk_eps: expected none"));
   args_.erase = args_.beta;
   EXPECT_TRUE(refused(DK_ERROR_VALUE, "beta: expected none"));
   args_.decay_form = DK_DECAY_SOFTPLUS;

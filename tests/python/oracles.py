@@ -48,13 +48,13 @@ def rule(
     value_decay=None,
     scale=None,
     normalize_qk=False,
-    norm_eps=1e-6,
+    qk_eps=1e-6,
     initial_state=None,
     cu_seqlens=None,
 ):
     q, k, v = _widen(q), _widen(k), _widen(v)
     if normalize_qk:
-        q, k = (x / (x.square().sum(-1, keepdim=True) + norm_eps).sqrt() for x in (q, k))
+        q, k = (x / (x.square().sum(-1, keepdim=True) + qk_eps).sqrt() for x in (q, k))
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
     q = q * (q.shape[3] ** -0.5 if scale is None else scale)
 

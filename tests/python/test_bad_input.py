@@ -35,7 +35,7 @@ RULE_FAULTS = [
     ("scale", lambda a: torch.ones(()), TypeError),
     ("scale", lambda a: float("nan"), ValueError),
     ("normalize_qk", lambda a: "no", TypeError),
-    ("norm_eps", lambda a: 1e-3, ValueError),
+    ("qk_eps", lambda a: 1e-3, ValueError),
     ("lower_bound", lambda a: -5.0, ValueError),
     ("decay_form", lambda a: "exp", ValueError),
     ("gate_form", lambda a: 1, ValueError),

@@ -152,7 +152,7 @@ def test_no_tokens_or_one_rank(ranks, op, split):
     ],
 )
 def test_raw_gates_and_options(ranks, device, kind, options):
-    case = rule_case(SPLITS["packed"], kind) | options | {"normalize_qk": True, "norm_eps": 0.01}
+    case = rule_case(SPLITS["packed"], kind) | options | {"normalize_qk": True, "qk_eps": 0.01}
     case |= {"g": torch.randn_like(case["g"]), "A_log": torch.randn(4) - 3}
     case["dt_bias"] = torch.randn(case["g"].shape[2:])
     if "state_layout" in options:

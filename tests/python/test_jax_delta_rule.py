@@ -34,7 +34,7 @@ def test_raw_gates_and_layouts_on_packed_sequences(form):
         "fresh": np.array([0, 1, 0, 1, 0], bool),
     }
     options = {"decay_form": "softplus", "gate_form": "twice_sigmoid", "normalize_qk": True}
-    options |= {"state_layout": "vk", "head_order": "tiled", "scale": 0.7, "norm_eps": 0.1}
+    options |= {"state_layout": "vk", "head_order": "tiled", "scale": 0.7, "qk_eps": 0.1}
     (o, _), gradients = compare("delta_rule", inputs | options, form)
     for gap in (np.s_[0, :2], np.s_[0, 145:]):
         assert not any(np.asarray(x)[gap].any() for x in (o, gradients["v"], gradients["g"]))

@@ -38,7 +38,7 @@ def test_float64_keeps_a_float64_state():
         {"beta": None},
         {"scale": 0.7},
         {"normalize_qk": True},
-        {"normalize_qk": True, "norm_eps": 0.5},
+        {"normalize_qk": True, "qk_eps": 0.5},
     ],
     ids=str,
 )

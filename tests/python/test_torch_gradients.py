@@ -52,7 +52,7 @@ def test_raw_gates(device, kind, form):
     [
         ("gdn", {"A_log": [4], "dt_bias": [4]}, {"decay_form": "softplus", "gate_form": "sigmoid"}),
         ("kda", {"dt_bias": [4, 3]}, {"decay_form": "bounded", "lower_bound": -2.0}),
-        ("gdn2", {"initial_state": [2, 4, 3, 2]}, {"normalize_qk": True, "norm_eps": 0.3}),
+        ("gdn2", {"initial_state": [2, 4, 3, 2]}, {"normalize_qk": True, "qk_eps": 0.3}),
         ("gdn", {"initial_state": [2, 4, 2, 3]}, {"state_layout": "vk", "head_order": "tiled"}),
         ("gdn", {"value_decay": [1, 4, 4, 2], "beta": [1, 4, 4, 2]}, {"scale": 0.7}),
     ],

@@ -42,7 +42,7 @@ def test_each_rule_matches_the_recurrence(device, kind, dtype):
 def test_it_acts_on_a_state_as_the_delta_rule_does(layout, form):
     arguments = summary_inputs("cpu", "gdn2", torch.float64) | {
         "normalize_qk": True,
-        "norm_eps": 0.5,
+        "qk_eps": 0.5,
         "decay_form": form,
         "A_log": random("cpu", 4) - 2,
         "dt_bias": random("cpu", 4, 16),

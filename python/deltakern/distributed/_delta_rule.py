@@ -34,7 +34,7 @@ def delta_rule(
     write: Tensor | None = None,
     scale: float | None = None,
     normalize_qk: bool = False,
-    norm_eps: float | None = None,
+    qk_eps: float | None = None,
     decay_form: Literal["log", "softplus", "bounded"] = "log",
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
@@ -61,7 +61,7 @@ def delta_rule(
         "q": q, "k": k, "v": v, "g": g, "beta": beta, "erase": erase, "write": write,
     }
     options: dict[str, Any] = {
-        "scale": scale, "normalize_qk": normalize_qk, "norm_eps": norm_eps,
+        "scale": scale, "normalize_qk": normalize_qk, "qk_eps": qk_eps,
         "decay_form": decay_form, "A_log": A_log, "dt_bias": dt_bias, "lower_bound": lower_bound,
         "gate_form": gate_form, "head_order": head_order, "kernel": kernel,
     }

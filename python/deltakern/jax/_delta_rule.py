@@ -40,7 +40,7 @@ def delta_rule(
     value_decay: Array | None = None,
     scale: float | None = None,
     normalize_qk: bool = False,
-    norm_eps: float | None = None,
+    qk_eps: float | None = None,
     decay_form: Literal["log", "softplus", "bounded"] = "log",
     A_log: Array | None = None,
     dt_bias: Array | None = None,
@@ -75,7 +75,7 @@ def delta_rule(
         read_slots=read_slots, write_slots=write_slots, fresh=fresh,
     )
     options = {
-        "scale": scale, "normalize_qk": normalize_qk, "norm_eps": norm_eps,
+        "scale": scale, "normalize_qk": normalize_qk, "qk_eps": qk_eps,
         "decay_form": decay_form, "lower_bound": lower_bound, "gate_form": gate_form,
         "state_layout": state_layout, "head_order": head_order,
         "first_valid_slot": first_valid_slot,
@@ -131,7 +131,7 @@ def delta_rule_summary(
     write: Array | None = None,
     value_decay: None = None,
     normalize_qk: bool = False,
-    norm_eps: float | None = None,
+    qk_eps: float | None = None,
     decay_form: Literal["log", "softplus", "bounded"] = "log",
     A_log: Array | None = None,
     dt_bias: Array | None = None,
@@ -158,7 +158,7 @@ def delta_rule_summary(
         A_log=A_log, dt_bias=dt_bias, cu_seqlens=cu_seqlens,
     )
     options = {
-        "normalize_qk": normalize_qk, "norm_eps": norm_eps, "decay_form": decay_form,
+        "normalize_qk": normalize_qk, "qk_eps": qk_eps, "decay_form": decay_form,
         "lower_bound": lower_bound, "gate_form": gate_form, "state_layout": state_layout,
         "head_order": head_order,
     }

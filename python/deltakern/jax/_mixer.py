@@ -43,7 +43,7 @@ def _through_parts(arrays: Arrays, options: Options, choice: Choice) -> Arrays:
     forms = {name: options.get(name) for name in _RULE_OPTIONS}
     rule = RULE.apply(
         {**tokens, **gates, **decay, **rows, "initial_state": recurrent},
-        {"normalize_qk": True, "norm_eps": options.get("qk_eps"), **forms, **slots},
+        {"normalize_qk": True, "qk_eps": options.get("qk_eps"), **forms, **slots},
         {"out": outline(z), "final_state": recurrent, "error_flag": arrays.get("old_error_flag")},
         choice,
     )

@@ -21,7 +21,7 @@ def new_state(
 
 GATES = "g beta erase write value_decay A_log dt_bias"
 OPTIONS = (
-    "bool normalize_qk, float? norm_eps, str decay_form, float? lower_bound, "
+    "bool normalize_qk, float? qk_eps, str decay_form, float? lower_bound, "
     "str gate_form, str state_layout, str head_order"
 )
 _OPERATION = Operation(
@@ -48,7 +48,7 @@ def delta_rule(
     value_decay: Tensor | None = None,
     scale: float | None = None,
     normalize_qk: bool = False,
-    norm_eps: float | None = None,
+    qk_eps: float | None = None,
     decay_form: Literal["log", "softplus", "bounded"] = "log",
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
@@ -85,7 +85,7 @@ def delta_rule(
         erase, write: [B, T, Hv], or [B, T, Hv, K] and [B, T, Hv, V]. None is 1.
         value_decay: A log decay per value channel, [B, T, Hv, V].
         scale: None is K ** -0.5.
-        normalize_qk: Divide q and k by sqrt(sum of squares + `norm_eps`); None is 1e-6.
+        normalize_qk: Divide q and k by sqrt(sum of squares + `qk_eps`); None is 1e-6.
         decay_form: With x = g + dt_bias, "softplus" takes -exp(A_log) * softplus(x) as the log
             decay, and "bounded" takes lower_bound * sigmoid(exp(A_log) * x).
         A_log, dt_bias: [Hv]. `dt_bias` may be [Hv, K] if g is per channel. None is 0.
@@ -110,7 +110,7 @@ def delta_rule(
     # fmt: off
     inputs = (q, k, v, g, beta, erase, write, value_decay, A_log, dt_bias,
               cu_seqlens, read_slots, write_slots, fresh, initial_state)
-    options = (scale, normalize_qk, norm_eps, decay_form, lower_bound,
+    options = (scale, normalize_qk, qk_eps, decay_form, lower_bound,
                gate_form, state_layout, head_order, first_valid_slot)
     # fmt: on
     if final_state is True and (read_slots is not None or write_slots is not None):

@@ -96,7 +96,7 @@ def gated_delta_mixer(
         norm_weight, eps, activation, weight_shift: As in `gated_rms_norm`.
         key_heads: Hk.
         state: Advanced in place. None starts from zeros and stores nothing.
-        qk_eps: The rule's `norm_eps`.
+        qk_eps: As in `delta_rule`.
         cu_seqlens, read_slots, write_slots, fresh, first_valid_slot, error_flag: As in
             `delta_rule`, with the rows of `state` as slots.
         rejected: [N] counts of each slot's newest tokens to take back out of its journal.
@@ -193,7 +193,7 @@ def _through_parts(inputs: Tensors, options: Options, given: Tensors) -> Tensor:
         b,
         scale=scale,
         normalize_qk=True,
-        norm_eps=qk_eps,
+        qk_eps=qk_eps,
         decay_form=decay_form,
         A_log=A_log,
         dt_bias=dt_bias,

@@ -79,7 +79,7 @@ def delta_rule_summary(
     write: Tensor | None = None,
     value_decay: None = None,
     normalize_qk: bool = False,
-    norm_eps: float | None = None,
+    qk_eps: float | None = None,
     decay_form: Literal["log", "softplus", "bounded"] = "log",
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
@@ -106,7 +106,7 @@ def delta_rule_summary(
         (float64 for float64 inputs). An empty sequence has the identity and zeros.
     """
     inputs = (k, v, g, beta, erase, write, value_decay, A_log, dt_bias, cu_seqlens)
-    options = (normalize_qk, norm_eps, decay_form, lower_bound, gate_form, state_layout, head_order)
+    options = (normalize_qk, qk_eps, decay_form, lower_bound, gate_form, state_layout, head_order)
     given = (None, None, error_flag)
     transition, offset, _ = _OPERATION.call(
         inputs, options, (True, True), given, kernel, backward_kernel

@@ -13,7 +13,6 @@ namespace {
 constexpr DTypes kWords = {1U << DK_UINT32 | 1U << DK_INT32};
 
 void check_options(const dk_affine_matmul_args& args) {
-  if (args.reserved != 0) fail(DK_ERROR_VALUE, "reserved: expected 0, got ", args.reserved);
   require("x", args.x);
   require("weight", args.weight);
   require("y", args.y);

@@ -7,10 +7,7 @@ namespace dk::block_centroids {
 namespace {
 
 void read_inputs(const dk_block_centroids_args& args, Arguments& arguments, Problem& p) {
-  if ((args.flags & ~uint64_t{DK_CENTROIDS_PAD_ZEROS}) != 0) {
-    fail(DK_ERROR_VALUE, "flags: expected 0 or DK_CENTROIDS_PAD_ZEROS, got ", args.flags);
-  }
-  p.pad_zeros = args.flags != 0;
+  p.pad_zeros = args.pad_zeros != 0;
   require("keys", args.keys);
   arguments.input(p.keys, "keys", args.keys,
                   {kFloating, "B, T, D", {kAnySize, kAnySize, kAnySize}});

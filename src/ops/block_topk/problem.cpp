@@ -16,7 +16,7 @@ double finite(const char* name, double value) {
   return value;
 }
 
-// In strict mode a query's own block is written even if it has no centroid.
+// With `strict`, a query's own block is written even if it has no centroid.
 void check_own_blocks_fit(const Problem& p) {
   const bool readable = p.positions.offsets && p.device.type == DK_DEVICE_CPU;
   for (int64_t row = 0; row < (readable ? p.batch : 1); ++row) {
@@ -32,12 +32,8 @@ void check_own_blocks_fit(const Problem& p) {
 
 Problem validate(const dk_block_topk_args& args) {
   Problem p;
-  if ((args.flags & ~uint64_t{DK_TOPK_STRICT | DK_TOPK_FILL_FUTURE}) != 0) {
-    fail(DK_ERROR_VALUE, "flags: expected bits among DK_TOPK_STRICT, DK_TOPK_FILL_FUTURE, got ",
-         args.flags);
-  }
-  p.strict = (args.flags & DK_TOPK_STRICT) != 0;
-  p.fill_future = (args.flags & DK_TOPK_FILL_FUTURE) != 0;
+  p.strict = args.strict != 0;
+  p.fill_future = args.fill_future != 0;
   p.distance_penalty = finite("distance_penalty", args.distance_penalty);
   require("q", args.q);
   require("centroids", args.centroids);
@@ -62,7 +58,7 @@ Problem validate(const dk_block_topk_args& args) {
   p.slots = args.indices->shape[2];
   if (p.fill_future && p.slots > p.blocks) {
     fail(DK_ERROR_SHAPE, "indices: expected K <= N = ", p.blocks,
-         " with DK_TOPK_FILL_FUTURE, got K = ", p.slots);
+         " with fill_future, got K = ", p.slots);
   }
   if (p.strict && p.indices.dtype == DK_INT32) check_own_blocks_fit(p);
   arguments.output(p.scores, "scores", args.scores,

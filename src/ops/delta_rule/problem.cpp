@@ -51,10 +51,10 @@ void read_query_options(const dk_delta_rule_args& args, Problem& p) {
     fail(DK_ERROR_VALUE, "scale: expected a finite number, got ", p.scale);
   }
   p.normalize_qk = args.normalize_qk != 0;
-  forbid("norm_eps", args.norm_eps != nullptr && !p.normalize_qk, "without normalize_qk");
-  p.norm_eps = args.norm_eps != nullptr ? *args.norm_eps : 1e-6;
-  if (!(p.norm_eps >= 0 && std::isfinite(p.norm_eps))) {
-    fail(DK_ERROR_VALUE, "norm_eps: expected a finite number, 0 or more, got ", p.norm_eps);
+  forbid("qk_eps", args.qk_eps != nullptr && !p.normalize_qk, "without normalize_qk");
+  p.qk_eps = args.qk_eps != nullptr ? *args.qk_eps : 1e-6;
+  if (!(p.qk_eps >= 0 && std::isfinite(p.qk_eps))) {
+    fail(DK_ERROR_VALUE, "qk_eps: expected a finite number, 0 or more, got ", p.qk_eps);
   }
 }
 

@@ -28,7 +28,7 @@ struct Problem {
   View<4> initial_state, final_state;
 
   double scale = 1;
-  double norm_eps = 0;
+  double qk_eps = 0;
   double lower_bound = 0;
   dk_decay_form decay_form = DK_DECAY_LOG;
   dk_gate_form gate_form = DK_GATE_ACTIVATED;

@@ -89,7 +89,7 @@ class Recurrence {
       squares += x[i] * x[i];
     }
     if (!p_.normalize_qk) return;
-    for (double& element : x) element /= std::sqrt(squares + p_.norm_eps);
+    for (double& element : x) element /= std::sqrt(squares + p_.qk_eps);
   }
 
   void load_state(int64_t slot, int64_t head) {

@@ -27,7 +27,7 @@ double load_key(const delta_rule::Problem& f, const View<4>& view, int64_t batch
     x[i] = view.load<double>(view.offset(batch, token, key_head, i));
     squares += x[i] * x[i];
   }
-  const double factor = f.normalize_qk ? 1 / std::sqrt(squares + f.norm_eps) : 1;
+  const double factor = f.normalize_qk ? 1 / std::sqrt(squares + f.qk_eps) : 1;
   for (double& element : x) element *= factor;
   return factor;
 }

@@ -24,7 +24,7 @@ dk_delta_rule_args rule_args(const dk_delta_rule_summary_args& args) {
           .a_log = args.a_log,
           .dt_bias = args.dt_bias,
           .cu_seqlens = args.cu_seqlens,
-          .norm_eps = args.norm_eps,
+          .qk_eps = args.qk_eps,
           .lower_bound = args.lower_bound,
           .decay_form = args.decay_form,
           .gate_form = args.gate_form,

@@ -88,7 +88,7 @@ void read_gates(const dk_mixer_args& args, Arguments& arguments, Problem& p) {
                                       .a_log = args.a_log,
                                       .dt_bias = args.dt_bias,
                                       .scale = args.scale,
-                                      .norm_eps = &qk_eps,
+                                      .qk_eps = &qk_eps,
                                       .lower_bound = args.lower_bound,
                                       .decay_form = args.decay_form,
                                       .gate_form = args.gate_form,

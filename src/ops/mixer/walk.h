@@ -87,7 +87,7 @@ class Walk {
     });
     team_.each(2, [&](int64_t which) {
       Real* x = mixed_ + which * keys_;
-      const Real length = std::sqrt(squares(x, keys_) + static_cast<Real>(p_.rule.norm_eps));
+      const Real length = std::sqrt(squares(x, keys_) + static_cast<Real>(p_.rule.qk_eps));
       for (int64_t i = 0; i < keys_; ++i) x[i] /= length;
     });
   }

@@ -72,7 +72,10 @@ backward::Problem backward::validate(const dk_superposition_backward_args& args)
   read_inputs(*args.forward, arguments, p.forward);
   p.device = p.forward.device;
   require("grad_output", args.grad_output);
-  forbid("grad_gates", args.grad_gates != nullptr && !p.forward.gates, "without logits or weights");
+  const bool logits = args.forward->logits != nullptr;
+  forbid("grad_logits", args.grad_logits != nullptr && !logits, "without logits");
+  forbid("grad_weights", args.grad_weights != nullptr && args.forward->weights == nullptr,
+         "without weights");
   like_streams(p.forward, [&](const Expected& expected) {
     arguments.input(p.grad_output, "grad_output", args.grad_output, expected);
     arguments.output(p.grad_streams[0], "grad_local", args.grad_local, expected);
@@ -80,7 +83,8 @@ backward::Problem backward::validate(const dk_superposition_backward_args& args)
     arguments.output(p.grad_streams[2], "grad_compressed", args.grad_compressed, expected);
   });
   like_gates(p.forward, p.grad_gates, [&](const Expected& expected) {
-    arguments.output(p.grad_gates, "grad_gates", args.grad_gates, expected);
+    arguments.output(p.grad_gates, logits ? "grad_logits" : "grad_weights",
+                     logits ? args.grad_logits : args.grad_weights, expected);
   });
   return p;
 }

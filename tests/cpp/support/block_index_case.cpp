@@ -29,7 +29,8 @@ Entry backward_entry(const Args& args, const Forward& forward) {
 std::string describe(const BlockIndexCase& c) {
   return concat("B, H, T, D = ", text_of({c.batch, c.heads, c.tokens, c.channels}), ", block ",
                 c.block_size, ", N ", c.blocks, ", K ", c.top_k, ", offset ", c.offset, " + ",
-                text_of(c.offsets), ", flags ", c.flags, ", penalty ", c.penalty, ", gates ",
+                text_of(c.offsets), c.pad_zeros ? ", pad_zeros" : "", c.strict ? ", strict" : "",
+                c.fill_future ? ", fill_future" : "", ", penalty ", c.penalty, ", gates ",
                 static_cast<int>(c.gates), c.coarse ? ", coarse, " : ", ", name_of_dtype(c.dtype),
                 " with ", name_of_dtype(c.other_dtype), ", ", name_of_dtype(c.index_dtype), ", ",
                 name_of(c.layout), ", seed ", c.seed);
@@ -95,7 +96,9 @@ BlockIndexCall::BlockIndexCall(std::string op, const BlockIndexCase& given)
     for (const char* name : {"grad_local", "grad_sparse", "grad_compressed"}) {
       gradients.push_back({name, blank(dtype, stream)});
     }
-    if (c.gates != Gates::kNone) gradients.push_back({"grad_gates", blank(c.other_dtype, gate)});
+    if (c.gates != Gates::kNone) {
+      gradients.push_back({gradient_name(c.gates), blank(c.other_dtype, gate)});
+    }
   }
 }
 
@@ -132,7 +135,7 @@ Entry BlockIndexCall::bind_centroids(Placer& placer) const {
                                         .final_state = placer.final_state(),
                                         .block_size = spec.block_size,
                                         .offset = spec.offset,
-                                        .flags = spec.flags & DK_CENTROIDS_PAD_ZEROS};
+                                        .pad_zeros = spec.pad_zeros ? 1 : 0};
   if (!backward) {
     return [=](const dk_call* call, dk_plan* plan) {
       return enter<dk_block_centroids, dk_block_centroids_plan>(args, call, plan);
@@ -155,7 +158,8 @@ Entry BlockIndexCall::bind_topk(Placer& placer) const {
                                    .distance_penalty = spec.penalty,
                                    .block_size = spec.block_size,
                                    .offset = spec.offset,
-                                   .flags = spec.flags};
+                                   .strict = spec.strict ? 1 : 0,
+                                   .fill_future = spec.fill_future ? 1 : 0};
   return [=](const dk_call* call, dk_plan* plan) {
     return enter<dk_block_topk, dk_block_topk_plan>(args, call, plan);
   };
@@ -182,7 +186,8 @@ Entry BlockIndexCall::bind_superposition(Placer& placer) const {
       .grad_local = placer.gradient("grad_local"),
       .grad_sparse = placer.gradient("grad_sparse"),
       .grad_compressed = placer.gradient("grad_compressed"),
-      .grad_gates = placer.gradient("grad_gates")};
+      .grad_logits = placer.gradient("grad_logits"),
+      .grad_weights = placer.gradient("grad_weights")};
   return backward_entry<dk_superposition_backward, dk_superposition_backward_plan>(grads, args);
 }
 

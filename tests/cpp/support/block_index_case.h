@@ -14,6 +14,10 @@ namespace dk::test {
 
 enum class Gates { kSharedLogits, kLogits, kSharedWeights, kWeights, kNone };
 
+inline const char* gradient_name(Gates gates) {
+  return gates <= Gates::kLogits ? "grad_logits" : "grad_weights";
+}
+
 // Each op reads the fields that it has.
 struct BlockIndexCase {
   int64_t batch = 2;
@@ -25,7 +29,9 @@ struct BlockIndexCase {
   int64_t top_k = 5;
   int64_t offset = 0;
   Integers offsets;
-  uint64_t flags = 0;
+  bool pad_zeros = false;
+  bool strict = false;
+  bool fill_future = false;
   double penalty = 0.5;
   Gates gates = Gates::kSharedLogits;
   bool coarse = false;  // The inputs are -1, 0 or 1 and the scale is 1/4, so that many results tie.

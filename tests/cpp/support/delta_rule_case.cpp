@@ -42,7 +42,7 @@ std::string DeltaRuleCase::describe() const {
   if (gate_form != DK_GATE_ACTIVATED) text << " gate_form=" << gate_form;
   if (normalize_qk) text << " normalize";
   if (scale) text << " scale=" << *scale;
-  if (norm_eps) text << " eps=" << *norm_eps;
+  if (qk_eps) text << " eps=" << *qk_eps;
   if (input_layout != Layout::kDense) text << " inputs=" << name_of(input_layout);
   if (output_layout != Layout::kDense) text << " output=" << name_of(output_layout);
   if (pool_layout != Layout::kDense) text << " pool=" << name_of(pool_layout);
@@ -50,8 +50,7 @@ std::string DeltaRuleCase::describe() const {
   return text.str();
 }
 
-DeltaRuleCall::DeltaRuleCall(const DeltaRuleCase& spec)
-    : scale(spec.scale), norm_eps(spec.norm_eps) {
+DeltaRuleCall::DeltaRuleCall(const DeltaRuleCase& spec) : scale(spec.scale), qk_eps(spec.qk_eps) {
   description = spec.describe();
   dtype = spec.dtype;
   options = {.struct_size = sizeof(options),
@@ -151,7 +150,7 @@ dk_delta_rule_args DeltaRuleCall::bind_inputs(Placer& placer) const {
   args.initial_state = placer.initial_state();
   args.slots = placer.slots();
   args.scale = scale ? &*scale : nullptr;
-  args.norm_eps = norm_eps ? &*norm_eps : nullptr;
+  args.qk_eps = qk_eps ? &*qk_eps : nullptr;
   return args;
 }
 

@@ -46,7 +46,7 @@ struct DeltaRuleCase {
   dk_gate_form gate_form = DK_GATE_ACTIVATED;
   bool normalize_qk = false;  // If not, q and k arrive with length 1.
   std::optional<double> scale;
-  std::optional<double> norm_eps;
+  std::optional<double> qk_eps;
 
   dk_dtype decay_dtype = DK_FLOAT32;  // Also of a_log and dt_bias.
   dk_dtype gate_dtype = 0;            // 0: that of the activations
@@ -76,7 +76,7 @@ class DeltaRuleCall : public Call {
 
   Tensor q, k, v, g, beta, erase, write, value_decay, a_log, dt_bias;
   std::optional<double> scale;
-  std::optional<double> norm_eps;
+  std::optional<double> qk_eps;
   dk_delta_rule_args options = {};  // All but the pointers.
 
  protected:

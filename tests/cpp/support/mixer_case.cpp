@@ -314,7 +314,7 @@ std::vector<double> MixerCall::by_parts(int64_t token, MixerStates& states) cons
                                    .o = views.of(row.data(), value_shape),
                                    .final_state = state,
                                    .scale = constant(spec, kScale),
-                                   .norm_eps = constant(spec, kQkEps),
+                                   .qk_eps = constant(spec, kQkEps),
                                    .lower_bound = lower_bound(spec),
                                    .decay_form = spec.decay_form,
                                    .gate_form = spec.gate_form,

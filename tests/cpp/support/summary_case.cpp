@@ -33,7 +33,7 @@ Entry SummaryCall::bind(Placer& placer) const {
                                            .cu_seqlens = placer.input("cu_seqlens", cu_seqlens),
                                            .transition = placer.output(),
                                            .offset = placer.final_state(),
-                                           .norm_eps = norm_eps ? &*norm_eps : nullptr,
+                                           .qk_eps = qk_eps ? &*qk_eps : nullptr,
                                            .lower_bound = options.lower_bound,
                                            .decay_form = options.decay_form,
                                            .gate_form = options.gate_form,

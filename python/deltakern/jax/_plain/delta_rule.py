@@ -99,7 +99,7 @@ def _read_tokens(chunks: Chunks, arrays: Arrays, options: Options) -> _Tokens:
         x = chunks.split(arrays[name], dtype)
         if not options["normalize_qk"]:
             return x
-        squares = jnp.square(x).sum(-1, keepdims=True) + options.get("norm_eps", 1e-6)
+        squares = jnp.square(x).sum(-1, keepdims=True) + options.get("qk_eps", 1e-6)
         return x * jax.lax.rsqrt(jnp.where(chunks.live, squares, 1))
 
     def gate(name: str) -> Array:

@@ -32,7 +32,7 @@ def delta_rule(
     write: Array | None = None,
     scale: float | None = None,
     normalize_qk: bool = False,
-    norm_eps: float | None = None,
+    qk_eps: float | None = None,
     decay_form: Literal["log", "softplus", "bounded"] = "log",
     A_log: Array | None = None,
     dt_bias: Array | None = None,
@@ -58,7 +58,7 @@ def delta_rule(
         dt_bias=dt_bias,
     )
     options: dict[str, Any] = {
-        "scale": scale, "normalize_qk": normalize_qk, "norm_eps": norm_eps,
+        "scale": scale, "normalize_qk": normalize_qk, "qk_eps": qk_eps,
         "decay_form": decay_form, "lower_bound": lower_bound, "gate_form": gate_form,
         "head_order": head_order, "kernel": kernel,
     }

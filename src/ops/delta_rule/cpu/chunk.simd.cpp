@@ -86,8 +86,8 @@ void find_scales(const Problem& p, const Chunk& chunk, PerToken& key_scales,
       query_squares = multiply_add(query, query, query_squares);
     }
     const Sums squares = sum_lanes(key_squares, query_squares);
-    key_scales[i] = static_cast<float>(1 / __builtin_sqrt(squares.first + p.norm_eps));
-    query_scales[i] = static_cast<float>(p.scale / __builtin_sqrt(squares.second + p.norm_eps));
+    key_scales[i] = static_cast<float>(1 / __builtin_sqrt(squares.first + p.qk_eps));
+    query_scales[i] = static_cast<float>(p.scale / __builtin_sqrt(squares.second + p.qk_eps));
   }
 }
 

@@ -18,7 +18,7 @@ inline double load_key_row(const Problem& p, const View<4>& view, const TokenGat
     squares += row[i] * row[i];
   }
   if (!p.normalize_qk) return 1;
-  const double factor = 1 / std::sqrt(squares + p.norm_eps);
+  const double factor = 1 / std::sqrt(squares + p.qk_eps);
   for (int64_t i = 0; i < p.key_dim; ++i) row[i] *= factor;
   return factor;
 }

@@ -30,14 +30,14 @@ struct StepOptions {
         decay_form(p.decay_form),
         gate_form(p.gate_form),
         scale(static_cast<float>(p.scale)),
-        norm_eps(static_cast<float>(p.norm_eps)),
+        qk_eps(static_cast<float>(p.qk_eps)),
         lower_bound(static_cast<float>(p.lower_bound)),
         normalize_qk(p.normalize_qk) {}
 
   dk_dtype qkv, g, a_log, dt_bias, beta, erase, write, value_decay;
   dk_decay_form decay_form;
   dk_gate_form gate_form;
-  float scale, norm_eps, lower_bound;
+  float scale, qk_eps, lower_bound;
   bool normalize_qk;
 };
 
@@ -86,7 +86,7 @@ struct alignas(16) Factors {
 
   static __device__ __forceinline__ Factors of(const StepOptions& options, const KeySums& sums) {
     if (!options.normalize_qk) return {options.scale, 1, sums.qk};
-    return {options.scale * rsqrtf(sums.qq + options.norm_eps), rsqrtf(sums.kk + options.norm_eps),
+    return {options.scale * rsqrtf(sums.qq + options.qk_eps), rsqrtf(sums.kk + options.qk_eps),
             sums.qk};
   }
 };

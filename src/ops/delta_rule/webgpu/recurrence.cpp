@@ -142,7 +142,7 @@ webgpu::Launch WebGpuRecurrence::declare(std::string_view shader, int64_t span,
       .param("decay_form", p_.decay_form)
       .param("gate_form", p_.gate_form)
       .param("scale", p_.scale)
-      .param("norm_eps", p_.norm_eps)
+      .param("qk_eps", p_.qk_eps)
       .param("lower_bound", p_.lower_bound)
       .input("q", p_.q, qk, access_)
       .input("k", p_.k, qk, access_)

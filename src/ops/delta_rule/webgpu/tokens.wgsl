@@ -99,7 +99,7 @@ fn measure_keys() -> vec3f {
   }
   sums = lane_sum(sums);
   let factors = vec2f(params.scale, 1.0) *
-                select(vec2f(1.0), inverseSqrt(sums.xy + params.norm_eps), params.normalize != 0);
+                select(vec2f(1.0), inverseSqrt(sums.xy + params.qk_eps), params.normalize != 0);
   return vec3f(factors, sums.z * factors.x * factors.y);
 }
 

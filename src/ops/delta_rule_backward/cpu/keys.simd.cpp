@@ -28,9 +28,8 @@ void load_keys(const Source& tokens, const Chunk& chunk) {
   if (!f.normalize_qk) return;
   for (int64_t i = 0; i < 2 * tokens.count; i += 2) {
     const Sums squares = dot_pair(rows.from(i), rows.from(i), depth);
-    chunk.inverse_norms[i] = static_cast<float>(1 / __builtin_sqrt(squares.first + f.norm_eps));
-    chunk.inverse_norms[i + 1] =
-        static_cast<float>(1 / __builtin_sqrt(squares.second + f.norm_eps));
+    chunk.inverse_norms[i] = static_cast<float>(1 / __builtin_sqrt(squares.first + f.qk_eps));
+    chunk.inverse_norms[i + 1] = static_cast<float>(1 / __builtin_sqrt(squares.second + f.qk_eps));
   }
   for (int64_t i = 0; i < 2 * tokens.count; ++i) {
     const float factor = chunk.inverse_norms[i];
@@ -153,7 +152,7 @@ void add_key_gradients(const Chunk& chunk, int64_t tokens, const StepGradients<f
   for (int64_t i = 0; i < 2 * tokens; ++i) {
     const Floats against = broadcast(-along[i]);
     float factor = normalizes ? chunk.inverse_norms[i] : 1;
-    if (lone) factor *= static_cast<float>(chunk.f.norm_eps * factor * factor);
+    if (lone) factor *= static_cast<float>(chunk.f.qk_eps * factor * factor);
     const float* y = chunk.normalized[i];
     const float* gradient = chunk.grad_readers[i];
     float* sums = gradients.keys + i * depth;

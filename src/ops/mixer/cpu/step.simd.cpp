@@ -201,7 +201,7 @@ class Step {
   // Scales q in place, and k into the new entry.
   void normalize(float* q, const float* k) const {
     const Sums squares = dots(q, q, k, k, keys_);
-    const auto eps = static_cast<float>(p_.rule.norm_eps);
+    const auto eps = static_cast<float>(p_.rule.qk_eps);
     const float q_factor = 1 / __builtin_sqrtf(squares.first + eps);
     const float k_factor = 1 / __builtin_sqrtf(squares.second + eps);
     for (int64_t i = 0; i < keys_; i += kLanes) {

@@ -320,8 +320,8 @@ class HopperBlock {
   __device__ __forceinline__ delta_rule::Factors own_factors() const {
     static_assert(State::kColumnLanes == kTile);
     const typename Memory::Token& token = shared().tokens[State::column_lane()];
-    return {a_.options.scale * rsqrtf(token.squares[kQ] + a_.options.norm_eps),
-            rsqrtf(token.squares[kK] + a_.options.norm_eps),
+    return {a_.options.scale * rsqrtf(token.squares[kQ] + a_.options.qk_eps),
+            rsqrtf(token.squares[kK] + a_.options.qk_eps),
             State::dot(token.vectors[kQ], token.vectors[kK])};
   }
 

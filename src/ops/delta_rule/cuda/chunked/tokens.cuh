@@ -38,7 +38,7 @@ __device__ __forceinline__ float diagonal(const cuda::Accumulator<16>& block) {
 // The factor that normalises the lane's token. It is 0 past the end, where eps may not keep it
 // finite.
 __device__ __forceinline__ float inverse_norm(const Problem& p, float squares, Chunk chunk) {
-  return cuda::lane_index() < chunk.rows ? rsqrtf(squares + static_cast<float>(p.norm_eps)) : 0.0F;
+  return cuda::lane_index() < chunk.rows ? rsqrtf(squares + static_cast<float>(p.qk_eps)) : 0.0F;
 }
 
 // Leaves the factors of the lane's token in the Trail.

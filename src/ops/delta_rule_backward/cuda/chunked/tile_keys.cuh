@@ -35,7 +35,7 @@ class KeyFinisher {
           });
           if (stores) cuda::warp_sums<8>(dots);
         }
-        const auto eps = static_cast<float>(c_.p.norm_eps);
+        const auto eps = static_cast<float>(c_.p.qk_eps);
         float along[kRows];
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {

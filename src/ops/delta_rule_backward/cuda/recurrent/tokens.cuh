@@ -37,7 +37,7 @@ struct TensorRow {
 __device__ __forceinline__ float inverse_norm(const delta_rule::Problem& f, const TensorRow& x) {
   if (!f.normalize_qk) return 1;
   const float squares = channel_sum(f.key_dim, [&](int64_t c) { return x(c) * x(c); });
-  return 1 / std::sqrt(squares + static_cast<float>(f.norm_eps));
+  return 1 / std::sqrt(squares + static_cast<float>(f.qk_eps));
 }
 
 // Fills the planes of one token and value head, and those of the key head with the same number.
