@@ -1,7 +1,6 @@
-// Single instructions that C++ cannot spell. tests/emulator has a stand-in for each.
+// Arithmetic, warp and grid instructions that C++ cannot spell. All inline PTX is in the files
+// ptx*.cuh, and tests/emulator has a stand-in for each.
 #pragma once
-
-#include <cuda_runtime.h>
 
 #ifdef __CUDACC__  // Host files include this too, through launch.cuh.
 
@@ -19,6 +18,18 @@ __device__ __forceinline__ T* dynamic_shared() {
   return reinterpret_cast<T*>(dynamic_shared_bytes);
 }
 
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The lane's number, read anew at each call. Addresses derived from it are then not kept in
+// registers across a loop, where dozens of them would spill.
+__device__ __forceinline__ int fresh_lane() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane & 31;
+}
+
 // These two are within 2 ulp, and flush subnormals to zero.
 __device__ __forceinline__ float fast_exp2(float x) {
   float y;
@@ -32,14 +43,18 @@ __device__ __forceinline__ float fast_reciprocal(float x) {
   return y;
 }
 
-// warp_sum of several values at once. It is here so that the emulator can do it in one exchange.
-template <int kLanes, int kStride = 1, int kCount>
-__device__ __forceinline__ void warp_sums(float (&values)[kCount]) {
-#pragma unroll
-  for (int distance = kStride; distance < kLanes * kStride; distance *= 2) {
-#pragma unroll
-    for (float& x : values) x += __shfl_xor_sync(0xffffffffU, x, distance);
-  }
+// Within 2^-22 of log2(x) near 1.
+__device__ __forceinline__ float fast_log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Unlike fmaxf, passes on a NaN from either side.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  float most;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(most) : "f"(a), "f"(b));
+  return most;
 }
 
 // Rounds two floats to a 16-bit type. `low` comes first in memory.
@@ -55,39 +70,68 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   return pair;
 }
 
-// Reads 32 bits if `wide`, else 16. There is no branch, so many such loads can be in flight.
-__device__ __forceinline__ uint32_t load_bits(const void* address, bool wide) {
-  uint32_t bits;
-  asm volatile(
-      "{ .reg .pred wide; setp.ne.u32 wide, %2, 0;\n"
-      "  @wide ld.global.u32 %0, [%1];\n"
-      "  @!wide ld.global.u16 %0, [%1]; }"
-      : "=r"(bits)
-      : "l"(__cvta_generic_to_global(address)), "r"(static_cast<uint32_t>(wide))
-      : "memory");
-  return bits;
+// a * b + c in each half, rounded once.
+template <class T>
+__device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t d;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  } else {
+    static_assert(std::is_same_v<T, Float16>);
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  }
+  return d;
 }
 
-// Writes 1, 2 or 4 words in one access. Left to itself, the compiler may split the store.
-template <int kWords>
-__device__ __forceinline__ void store_words(void* address, const uint32_t (&words)[kWords]) {
-  const size_t global = __cvta_generic_to_global(address);
-  if constexpr (kWords == 4) {
-    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words[0]),
-                 "r"(words[1]), "r"(words[2]), "r"(words[3])
-                 : "memory");
-  } else if constexpr (kWords == 2) {
-    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(global), "r"(words[0]), "r"(words[1])
-                 : "memory");
-  } else {
-    static_assert(kWords == 1);
-    asm volatile("st.global.u32 [%0], %1;" ::"l"(global), "r"(words[0]) : "memory");
+// word & mask | ones. Given two constants, the compiler would take two instructions.
+__device__ __forceinline__ uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t ones) {
+  uint32_t d;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(d) : "r"(word), "r"(mask), "r"(ones));
+  return d;
+}
+
+__device__ __forceinline__ uint32_t warp_max(uint32_t x) {
+  return __reduce_max_sync(0xffffffffU, x);
+}
+
+// warp_sum of several values at once. It is here so that the emulator can do it in one exchange.
+template <int kLanes, int kStride = 1, int kCount>
+__device__ __forceinline__ void warp_sums(float (&values)[kCount]) {
+#pragma unroll
+  for (int distance = kStride; distance < kLanes * kStride; distance *= 2) {
+#pragma unroll
+    for (float& x : values) x += __shfl_xor_sync(0xffffffffU, x, distance);
   }
 }
 
-// Only a hint, so it may come before wait_for_previous_grid().
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+// In each group of kLanes lanes that lie kStride apart, lane i gets in sums[set] the sum of the
+// group's values[set][i]. That takes kLanes - 1 shuffles a set. The whole warp of a one-dimensional
+// block must call it; `values` is spoilt.
+template <int kLanes, int kStride = 1, int kSets>
+__device__ __forceinline__ void scattered_sums(float (&values)[kSets][kLanes],
+                                               float (&sums)[kSets]) {
+#pragma unroll
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    const bool upper = (threadIdx.x & half * kStride) != 0;
+#pragma unroll
+    for (int n = 0; n < kSets * kLanes / 2; ++n) {
+      float(&set)[kLanes] = values[n % kSets];
+      const int i = n / kSets;
+      if (i >= half) continue;
+      const float kept = upper ? set[i + half] : set[i];
+      const float given = upper ? set[i] : set[i + half];
+      set[i] = kept + __shfl_xor_sync(0xffffffffU, given, half * kStride);
+    }
+  }
+#pragma unroll
+  for (int n = 0; n < kSets; ++n) sums[n] = values[n][0];
+}
+
+template <int kLanes>
+__device__ __forceinline__ float scattered_sum(float (&values)[kLanes]) {
+  float sum[1];
+  scattered_sums<kLanes>(reinterpret_cast<float(&)[1][kLanes]>(values), sum);
+  return sum[0];
 }
 
 // Returns once the stream's previous kernel has finished. See LaunchShape::overlap.

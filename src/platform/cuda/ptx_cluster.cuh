@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "platform/cuda/launch.cuh"
-#include "platform/cuda/ptx_mma.cuh"
+#include "platform/cuda/ptx_copy.cuh"
 
 namespace dk::cuda {
 
@@ -67,12 +67,6 @@ struct Cluster {
         : "memory");
   }
 };
-
-// copy_async for four bytes.
-__device__ __forceinline__ void copy_word_async(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
-               : "memory");
-}
 
 // The grid's x is at most 8.
 template <auto kKernel, class... Args>

@@ -3,7 +3,8 @@
 
 #include <cstdint>
 
-#include "platform/cuda/ptx_sm90.cuh"
+#include "platform/cuda/ptx_tma.cuh"
+#include "platform/cuda/ptx_wgmma.cuh"
 #include "platform/cuda/tiles.cuh"
 
 namespace dk::cuda {

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "platform/cuda/math.cuh"
+#include "platform/cuda/ptx_copy.cuh"
 #include "platform/cuda/ptx_mma.cuh"
 #include "platform/cuda/vector.cuh"
 

@@ -6,6 +6,7 @@
 
 #include "core/dtype.h"
 #include "platform/cuda/ptx.cuh"
+#include "platform/cuda/ptx_global.cuh"
 
 namespace dk::cuda {
 

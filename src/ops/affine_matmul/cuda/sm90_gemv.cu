@@ -12,7 +12,11 @@
 #include "platform/cuda/fetch.cuh"
 #include "platform/cuda/hopper.h"
 #include "platform/cuda/launch.cuh"
-#include "platform/cuda/ptx_bulk.cuh"
+#include "platform/cuda/ptx_copy.cuh"
+#include "platform/cuda/ptx_global.cuh"
+#include "platform/cuda/ptx_mma.cuh"
+#include "platform/cuda/ptx_tma.cuh"
+#include "platform/cuda/ptx_wgmma.cuh"
 #include "platform/cuda/tiles.cuh"
 
 namespace dk::affine_matmul {

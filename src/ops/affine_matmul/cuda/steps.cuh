@@ -9,7 +9,7 @@
 #include <type_traits>
 
 #include "ops/affine_matmul/cuda/unpack.cuh"
-#include "platform/cuda/ptx_bytes.cuh"
+#include "platform/cuda/ptx_mma.cuh"
 #include "platform/cuda/tiles.cuh"
 
 namespace dk::affine_matmul {

@@ -6,7 +6,6 @@
 
 #include "core/kernel.h"
 #include "ops/affine_matmul/problem.h"
-#include "platform/cuda/ptx_pairs.cuh"
 #include "platform/cuda/vector.cuh"
 
 namespace dk::affine_matmul {

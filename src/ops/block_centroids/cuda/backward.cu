@@ -7,7 +7,6 @@
 #include "platform/cuda/fetch.cuh"
 #include "platform/cuda/launch.cuh"
 #include "platform/cuda/math.cuh"
-#include "platform/cuda/ptx_compare.cuh"
 
 namespace dk::block_centroids::backward {
 namespace {

@@ -4,7 +4,6 @@
 #include "ops/block_centroids/kernels.h"
 #include "ops/block_centroids/walk.h"
 #include "platform/cuda/launch.cuh"
-#include "platform/cuda/ptx_compare.cuh"
 #include "platform/cuda/vector.cuh"
 
 namespace dk::block_centroids {

@@ -9,6 +9,7 @@
 #include "ops/causal_conv_backward/cuda/tuned.cuh"
 #include "ops/causal_conv_backward/kernels.h"
 #include "platform/cuda/ptx_copy.cuh"
+#include "platform/cuda/ptx_global.cuh"
 
 namespace dk::causal_conv::backward {
 namespace {

@@ -7,7 +7,6 @@
 #include "ops/linear_attention/cuda/recurrent.h"
 #include "platform/cuda/fetch.cuh"
 #include "platform/cuda/math.cuh"
-#include "platform/cuda/ptx_mma.cuh"
 
 namespace dk::linear_attention::recurrent {
 

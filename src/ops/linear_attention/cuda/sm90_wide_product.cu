@@ -3,7 +3,9 @@
 #include "ops/linear_attention/cuda/wide/sm90_tasks.cuh"
 #include "platform/cuda/device.h"
 #include "platform/cuda/launch.cuh"
-#include "platform/cuda/ptx_sm90_shared.cuh"
+#include "platform/cuda/ptx_copy.cuh"
+#include "platform/cuda/ptx_tma.cuh"
+#include "platform/cuda/ptx_wgmma.cuh"
 
 namespace dk::linear_attention::wide {
 namespace {

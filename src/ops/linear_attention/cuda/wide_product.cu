@@ -2,6 +2,7 @@
 #include "ops/linear_attention/cuda/wide/product.cuh"
 #include "platform/cuda/launch.cuh"
 #include "platform/cuda/ptx_copy.cuh"
+#include "platform/cuda/ptx_mma.cuh"
 
 namespace dk::linear_attention::wide {
 namespace {

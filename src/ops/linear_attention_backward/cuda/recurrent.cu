@@ -17,7 +17,6 @@
 #include "platform/cuda/fetch.cuh"
 #include "platform/cuda/launch.cuh"
 #include "platform/cuda/math.cuh"
-#include "platform/cuda/ptx_scatter.cuh"
 #include "platform/cuda/sequences.cuh"
 
 namespace dk::linear_attention::backward {

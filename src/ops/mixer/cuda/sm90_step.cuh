@@ -16,7 +16,10 @@
 #include "ops/mixer/cuda/sm90_step_inputs.cuh"
 #include "ops/mixer/cuda/sm90_step_memory.cuh"
 #include "ops/mixer/cuda/step_state.cuh"
-#include "platform/cuda/ptx_sm90.cuh"
+#include "platform/cuda/ptx_cluster.cuh"
+#include "platform/cuda/ptx_copy.cuh"
+#include "platform/cuda/ptx_global.cuh"
+#include "platform/cuda/ptx_tma.cuh"
 
 namespace dk::mixer::step {
 

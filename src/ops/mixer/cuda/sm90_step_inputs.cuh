@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "ops/mixer/cuda/step_args.cuh"
-#include "platform/cuda/ptx_copy.cuh"
+#include "platform/cuda/ptx_global.cuh"
 
 namespace dk::mixer::step {
 

@@ -4,8 +4,9 @@
 #include <cstdint>
 
 #include "ops/mixer/cuda/step_journal.cuh"
-#include "platform/cuda/ptx_once.cuh"
-#include "platform/cuda/ptx_sm90.cuh"
+#include "platform/cuda/ptx_copy.cuh"
+#include "platform/cuda/ptx_global.cuh"
+#include "platform/cuda/ptx_tma.cuh"
 
 namespace dk::mixer::step {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "ops/mixer/cuda/step_args.cuh"
-#include "platform/cuda/ptx_cluster.cuh"
+#include "platform/cuda/ptx_copy.cuh"
 
 namespace dk::mixer::step {
 

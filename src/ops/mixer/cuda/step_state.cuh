@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "ops/mixer/cuda/step_args.cuh"
-#include "platform/cuda/ptx_once.cuh"
-#include "platform/cuda/ptx_sm90.cuh"
+#include "platform/cuda/ptx_global.cuh"
+#include "platform/cuda/ptx_wgmma.cuh"
 
 namespace dk::mixer::step {
 

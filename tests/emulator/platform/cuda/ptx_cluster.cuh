@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "platform/cuda/launch.cuh"
-#include "platform/cuda/ptx_mma.cuh"
+#include "platform/cuda/ptx_copy.cuh"
 
 namespace dk::cuda {
 
@@ -46,8 +46,6 @@ struct Cluster {
     return static_cast<ptrdiff_t>(emulator::shared_memory_bytes()) / size();
   }
 };
-
-inline void copy_word_async(void* to, const void* from) { std::memcpy(to, from, 4); }
 
 template <auto kKernel, class... Args>
 void launch_clusters(const Context& context, LaunchShape shape, const Args&... args) {

@@ -1,34 +1,16 @@
 // Stands in for src/platform/cuda/ptx_mma.cuh.
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstdint>
-#include <cstring>
-#include <vector>
 
 #include "core/dtype.h"
+#include "platform/cuda/ptx.cuh"
 
 // These loops take most of an emulated run, and touch only registers.
 #define DK_UNCHECKED __attribute__((noinline, no_sanitize("address", "undefined"), optimize("O2")))
 
 namespace dk::cuda {
-
-inline int fresh_lane() { return emulator::lane(); }
-
-inline uint32_t shared_address(const void* pointer) {
-  return static_cast<const unsigned char*>(pointer) - emulator::shared_memory();
-}
-
-inline void require_shared(const void* pointer, size_t bytes, size_t alignment) {
-  const size_t address = shared_address(pointer);
-  if (address % alignment != 0 || address + bytes > emulator::shared_memory_bytes()) {
-    emulator::trap("a misaligned or out-of-bounds address in shared memory");
-  }
-}
 
 struct MatrixRow {
   uint16_t element[8];
@@ -104,79 +86,17 @@ DK_UNCHECKED inline void mma_tf32(float (&d)[4], const float (&a)[4], float b0, 
   }
 }
 
-inline uint32_t warp_max(uint32_t x) {
-  const uint32_t* values = emulator::exchange(x);
-  return *std::max_element(values, values + emulator::kLanes);
-}
-
-inline float fast_log2(float x) { return std::log2(x); }
-
-// Copies land only when they are waited for.
-struct CopyGroups {
-  struct Copy {
-    void* to;
-    int size;
-    int group;
-    std::array<char, 16> bytes;
-  };
-
-  std::vector<Copy> pending;
-  int closed = 0;
-
-  void start(void* to, const void* from, int size, bool valid) {
-    require_shared(to, size, size);
-    if (reinterpret_cast<uintptr_t>(from) % size != 0) emulator::trap("a misaligned cp.async");
-    pending.push_back({to, size, closed, {}});
-    if (valid) std::memcpy(pending.back().bytes.data(), from, size);
-    std::memset(to, 0xff, size);
-  }
-
-  void finish_before(int group) {
-    auto copy = pending.begin();
-    for (; copy != pending.end() && copy->group < group; ++copy) {
-      std::memcpy(copy->to, copy->bytes.data(), copy->size);
+DK_UNCHECKED inline void mma_bytes(int32_t (&d)[4], const uint32_t (&a)[4], uint32_t b0,
+                                   uint32_t b1) {
+  const auto* lanes = emulator::exchange(std::array{a[0], a[1], a[2], a[3], b0, b1});
+  const int lane = emulator::lane();
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 32; ++k) {
+      const uint32_t left = lanes[lane / 4 * 4 + k % 16 / 4][k / 16 * 2 + i / 2];
+      const uint32_t right = lanes[(lane % 4 * 2 + i % 2) * 4 + k % 16 / 4][4 + k / 16];
+      d[i] += static_cast<uint8_t>(left >> k % 4 * 8) * static_cast<int8_t>(right >> k % 4 * 8);
     }
-    pending.erase(pending.begin(), copy);
   }
-};
-
-inline void copy_async(void* to, const void* from, bool valid) {
-  emulator::thread_slot<CopyGroups>().start(to, from, 16, valid);
 }
-
-template <class Words>
-void store_if(bool valid, void* to, Words words) {
-  if (valid) *static_cast<Words*>(to) = words;
-}
-
-inline void wait_for_copies() {
-  auto& groups = emulator::thread_slot<CopyGroups>();
-  groups.finish_before(++groups.closed);
-}
-
-struct alignas(8) Barrier {
-  uint32_t arrivals : 15;
-  uint32_t missing : 15;
-  uint32_t phase : 1;
-  int32_t missing_bytes;
-
-  void init(int count) { *this = {uint32_t(count), uint32_t(count), 0, 0}; }
-
-  void arrive() {
-    if (missing == 0) emulator::trap("too many arrivals at an mbarrier");
-    --missing;
-    end_phase_if_complete();
-  }
-
-  void end_phase_if_complete() {
-    if (missing == 0 && missing_bytes == 0) *this = {arrivals, arrivals, phase ^ 1U, 0};
-  }
-
-  [[nodiscard]] bool has_ended(uint32_t parity) const { return phase != parity; }
-
-  void wait(uint32_t parity) const {
-    emulator::wait_until([&] { return has_ended(parity); });
-  }
-};
 
 }  // namespace dk::cuda

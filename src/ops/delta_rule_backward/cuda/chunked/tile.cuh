@@ -17,7 +17,7 @@
 #include "ops/delta_rule/cuda/chunked/gates.cuh"
 #include "ops/delta_rule_backward/cuda/chunked/builds.h"
 #include "platform/cuda/ptx_copy.cuh"
-#include "platform/cuda/ptx_scatter.cuh"
+#include "platform/cuda/ptx_global.cuh"
 
 namespace dk::delta_rule::backward {
 

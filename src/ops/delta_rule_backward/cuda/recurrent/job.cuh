@@ -6,7 +6,7 @@
 #include "ops/delta_rule_backward/derivatives.h"
 #include "ops/delta_rule_backward/problem.h"
 #include "platform/cuda/math.cuh"
-#include "platform/cuda/ptx_mma.cuh"
+#include "platform/cuda/ptx_copy.cuh"
 #include "platform/cuda/vector.cuh"
 
 namespace dk::delta_rule::backward::recurrent {

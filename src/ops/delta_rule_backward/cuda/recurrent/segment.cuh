@@ -11,7 +11,7 @@
 
 #include "ops/delta_rule_backward/cuda/recurrent/job.cuh"
 #include "platform/cuda/fetch.cuh"
-#include "platform/cuda/ptx_scatter.cuh"
+#include "platform/cuda/ptx_copy.cuh"
 
 namespace dk::delta_rule::backward::recurrent {
 

@@ -5,7 +5,7 @@
 
 #include "ops/linear_attention/cuda/chunked/shared.cuh"
 #include "ops/linear_attention/cuda/gate.cuh"
-#include "platform/cuda/ptx_copy_barrier.cuh"
+#include "platform/cuda/ptx_copy.cuh"
 
 namespace dk::linear_attention::chunked {
 

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "ops/linear_attention/cuda/chunked/pipeline.cuh"
-#include "platform/cuda/ptx_sm90_shared.cuh"
+#include "platform/cuda/ptx_copy.cuh"
+#include "platform/cuda/ptx_tma.cuh"
+#include "platform/cuda/ptx_wgmma.cuh"
 #include "platform/cuda/sm90_tiles.cuh"
 
 namespace dk::linear_attention::chunked {

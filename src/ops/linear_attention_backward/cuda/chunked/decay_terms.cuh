@@ -10,7 +10,6 @@
 #pragma once
 
 #include "ops/linear_attention/cuda/chunked/pipeline.cuh"
-#include "platform/cuda/ptx_scatter.cuh"
 
 namespace dk::linear_attention::chunked {
 

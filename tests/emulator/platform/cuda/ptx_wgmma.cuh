@@ -1,16 +1,23 @@
-// Stands in for src/platform/cuda/ptx_sm90.cuh.
+// Stands in for src/platform/cuda/ptx_wgmma.cuh.
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <cstring>
 #include <deque>
-#include <utility>
 #include <vector>
 
 #include "platform/cuda/ptx_mma.cuh"
-#include "platform/cuda/tensor_map.cuh"
+#include "platform/cuda/ptx_tma.cuh"
 
 namespace dk::cuda {
+
+inline void store_matrices(void* row, const uint32_t (&m)[4]) {
+  require_shared(row, 16, 16);
+  const auto* lanes = emulator::exchange(std::to_array(m)) + emulator::lane() % 8 * 4;
+  for (int pair = 0; pair < 4; ++pair) {
+    static_cast<uint32_t*>(row)[pair] = lanes[pair][emulator::lane() / 8];
+  }
+}
 
 inline void store_matrices_transposed(void* row, const uint32_t (&m)[4]) {
   require_shared(row, 16, 16);
@@ -22,65 +29,11 @@ inline void store_matrices_transposed(void* row, const uint32_t (&m)[4]) {
   }
 }
 
-inline bool elect_one() { return emulator::lane() == 0; }
-inline void fence_async_proxy() {}
 template <int kRegisters>
 void shrink_registers() {}
+
 template <int kRegisters>
 void grow_registers() {}
-inline void wgmma_fence() {}
-inline void pin(float& /*x*/) {}
-inline void pin(uint32_t& /*x*/) {}
-inline void prefetch_map(const TensorMap& /*map*/) {}
-inline void prefetch_box(const TensorMap& /*map*/, BoxOrigin /*at*/) {}
-
-DK_INLINE uint32_t swizzle(uint32_t address) { return address ^ (address >> 7U & 7U) << 4U; }
-
-inline void arrive_expecting(Barrier& barrier, uint32_t bytes) {
-  barrier.missing_bytes += static_cast<int32_t>(bytes);
-  barrier.arrive();
-}
-
-// Calls `function(in_tile, in_tensor)` for each 16 bytes of a box; null outside the tensor.
-template <class Function>
-void for_box_pieces(const void* tile, const TensorMap& map, BoxOrigin at, Function function) {
-  require_shared(tile, size_t{128} * map.box_tokens, 1024);
-  const int64_t size = size_of(map.view.dtype);
-  for (int byte = 0; byte < 128 * map.box_tokens; byte += 16) {
-    const int64_t token = at.token + byte / 128;
-    const int64_t channel = at.channel + byte % 128 / size;
-    const bool inside = token < map.size[1] && channel < map.size[3];
-    auto* data = static_cast<char*>(map.view.data);
-    function(emulator::shared_memory() + swizzle(shared_address(tile) + byte),
-             inside ? data + size * map.view.offset(at.batch, token, at.head, channel) : nullptr);
-  }
-}
-
-inline void load_box(void* to, const TensorMap& map, BoxOrigin at, Barrier& barrier) {
-  for_box_pieces(to, map, at, [](void* in_tile, const void* in_tensor) {
-    std::memset(in_tile, 0, 16);
-    if (in_tensor != nullptr) std::memcpy(in_tile, in_tensor, 16);
-  });
-  barrier.missing_bytes -= 128 * map.box_tokens;
-  barrier.end_phase_if_complete();
-}
-
-// Stores happen only when they are waited for.
-using PendingStores = std::vector<std::pair<void*, const void*>>;
-
-inline void store_box(const TensorMap& map, BoxOrigin at, const void* from) {
-  for_box_pieces(from, map, at, [](const void* in_tile, void* in_tensor) {
-    if (in_tensor != nullptr)
-      emulator::thread_slot<PendingStores>().emplace_back(in_tensor, in_tile);
-  });
-}
-
-inline void commit_stores() {}
-
-inline void wait_for_stores_to_read() {
-  for (const auto& [to, from] : emulator::thread_slot<PendingStores>()) std::memcpy(to, from, 16);
-  emulator::thread_slot<PendingStores>().clear();
-}
 
 // A product reads shared memory and writes its result only when it is waited for.
 struct PendingProduct {
@@ -157,11 +110,7 @@ struct ProductQueue {
   std::deque<std::vector<PendingProduct>> committed;
 };
 
-template <bool kTransposeB, int kEighths>
-void wgmma(float (&d)[kEighths][4], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
-  emulator::thread_slot<ProductQueue>().open.push_back(
-      {d[0], 8 * kEighths, accumulate, {b, kTransposeB}, {}, {a[0], a[1], a[2], a[3]}});
-}
+inline void wgmma_fence() {}
 
 inline void wgmma_commit() {
   auto& queue = emulator::thread_slot<ProductQueue>();
@@ -178,6 +127,22 @@ void wgmma_wait() {
     }
     emulator::sync_warp();
   }
+}
+
+inline void pin(float& /*x*/) {}
+
+inline void pin(uint32_t& /*x*/) {}
+
+template <bool kTransposeB, int kEighths>
+void wgmma(float (&d)[kEighths][4], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
+  emulator::thread_slot<ProductQueue>().open.push_back(
+      {d[0], 8 * kEighths, accumulate, {b, kTransposeB}, {}, {a[0], a[1], a[2], a[3]}});
+}
+
+template <bool kTransposeA, bool kTransposeB, int kEighths>
+void wgmma_shared(float (&d)[kEighths][4], uint64_t a, uint64_t b, bool accumulate) {
+  emulator::thread_slot<ProductQueue>().open.push_back(
+      {d[0], 8 * kEighths, accumulate, {b, kTransposeB}, {a, kTransposeA}});
 }
 
 }  // namespace dk::cuda
