@@ -27,7 +27,7 @@ target_compile_options(deltakern_options INTERFACE
 # A new op is a new folder, so sources are found by their place in the tree.
 file(GLOB host_sources CONFIGURE_DEPENDS
   src/abi/*.cpp src/core/*.cpp src/objects/*.cpp
-  src/platform/cpu/*.cpp src/ops/*/*.cpp src/ops/*/cpu/*.cpp)
+  src/platform/*.cpp src/platform/cpu/*.cpp src/ops/*/*.cpp src/ops/*/cpu/*.cpp)
 list(FILTER host_sources EXCLUDE REGEX "\\.simd\\.cpp$")
 if(DELTAKERN_TESTS)
   # The backward tests spend much of their time in these loops, which touch no caller's memory.

@@ -35,9 +35,7 @@ void for_each_row(Visit visit) {
 // nullptr if the row is enabled and some device of this machine can run it.
 const char* why_unavailable(Row& row) {
   if (const char* failure = row.state().failure.load()) return failure;
-  if (row.backend() == Backend::kWebGpu) {
-    if (const char* reason = listed_as_unavailable(row.backend())) return reason;
-  }
+  if (const char* reason = why_not_started(row.backend())) return reason;
   const dk_device_type type = device_type_of(row.backend());
   const char* reason = row.unavailable({type, 0});
   for (int index = 1; reason != nullptr && index < device_count(row.backend()); ++index) {

@@ -55,8 +55,7 @@ template <auto kValidate, class Args, class Action>
 void with_call(const Args* given_args, const dk_call* given_call, Action action) {
   const SizedArgs<Args> sized(given_args);
   const Args& args = sized.args;
-  const dk_call options =
-      given_call != nullptr ? read_struct("call", given_call) : dk_call{sizeof(dk_call)};
+  const dk_call options = read_call(given_call);
   const auto problem = kValidate(args);
   const Call call = {&problem, &args, &options, make_context(options, problem.device)};
   [[maybe_unused]] const DeviceScope scope(problem.device);
@@ -233,7 +232,7 @@ dk_status dk_mixer_commit_plan(const dk_mixer_commit_args* args, const dk_call* 
 dk_status dk_mixer_journal_width(int64_t key_heads, int64_t value_heads, int64_t key_dim,
                                  int64_t value_dim, int64_t decay_per_channel, int64_t* width) {
   return dk::abi::guard("mixer_journal_width", [&] {
-    if (width == nullptr) dk::fail(DK_ERROR_VALUE, "width: expected a pointer, got NULL");
+    dk::check_pointer("width", width);
     *width = dk::mixer::journal_width(key_heads, value_heads, key_dim, value_dim,
                                       decay_per_channel != 0);
   });

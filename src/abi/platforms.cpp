@@ -48,9 +48,9 @@ void end_profiler_range() {
 
 namespace abi {
 
-const char* listed_as_unavailable(Backend backend) {
-  if (backend == Backend::kWebGpu && requested_backend() != backend) return webgpu::idle_reason();
-  return backend_unavailable(backend);
+const char* why_not_started(Backend backend) {
+  const bool waits = backend == Backend::kWebGpu && requested_backend() != backend;
+  return waits ? webgpu::idle_reason() : nullptr;
 }
 
 std::string describe_backend(Backend backend) {

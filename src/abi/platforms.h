@@ -14,9 +14,9 @@
 
 namespace dk::abi {
 
-// Why a listing shows the back end as unavailable, or nullptr. Unlike backend_unavailable, it
-// starts WebGPU only if that is the requested back end.
-const char* listed_as_unavailable(Backend backend);
+// Listings ask this before backend_unavailable, so that they start WebGPU only if it is requested.
+// nullptr if they may go on.
+const char* why_not_started(Backend backend);
 
 // What an available back end runs on.
 std::string describe_backend(Backend backend);

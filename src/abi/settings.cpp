@@ -24,7 +24,7 @@ dk_status dk_set_backend(const char* name) {
 
 dk_status dk_get_backend(const char** name) {
   return guard("get_backend", [&] {
-    if (name == nullptr) dk::fail(DK_ERROR_VALUE, "name: expected a place to store it, got NULL");
+    dk::check_pointer("name", static_cast<const void*>(name));
     *name = dk::backend_name(dk::requested_backend());
   });
 }
@@ -39,7 +39,8 @@ dk_status dk_get_backend_info(size_t index, dk_backend_info* info) {
     }
     const dk::Backend backend = dk::kBackends[index];
     const bool allowed = dk::requested_backend().value_or(backend) == backend;
-    const char* missing = dk::abi::listed_as_unavailable(backend);
+    const char* missing = dk::abi::why_not_started(backend);
+    if (missing == nullptr) missing = dk::backend_unavailable(backend);
     const char* reason = missing ? missing : dk::intern(dk::abi::describe_backend(backend));
     dk::write_struct({.name = dk::backend_name(backend),
                       .reason = reason,

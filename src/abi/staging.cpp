@@ -8,7 +8,7 @@
 #include "core/dispatch.h"
 #include "core/dtype.h"
 #include "core/relocation.h"
-#include "objects/array.h"
+#include "platform/array.h"
 #include "platform/webgpu/adapters.h"
 #include "platform/webgpu/memory.h"
 
@@ -59,14 +59,14 @@ class Staging final : public Relocation {
       }
     }
     for (Copy& copy : copies_) {
-      copy.block = objects::Block(device_, margin(copy) + copy.host.bytes);
+      copy.block = Block(device_, margin(copy) + copy.host.bytes);
       webgpu::upload(copy_of(copy.host.begin), copy.host.begin, copy.host.bytes);
     }
   }
 
   // Only the outputs' own elements are written: what lies between them may be in other use.
   void download() const {
-    std::vector<objects::Block> images;
+    std::vector<Block> images;
     for (const auto& [tensor, span] : outputs_) {
       webgpu::download(images.emplace_back(dk_device{}, span.bytes).data(), copy_of(span.begin),
                        span.bytes);
@@ -74,7 +74,7 @@ class Staging final : public Relocation {
     for (size_t i = 0; i < outputs_.size(); ++i) {
       const auto& [tensor, span] = outputs_[i];
       auto bytes = static_cast<size_t>(size_of(tensor.dtype));
-      for (const int64_t size : objects::shape_of(tensor)) bytes *= size;
+      for (const int64_t size : shape_of(tensor)) bytes *= size;
       if (bytes == span.bytes) {
         std::memcpy(span.begin, images[i].data(), bytes);
         continue;
@@ -82,14 +82,14 @@ class Staging final : public Relocation {
       dk_tensor image = tensor;
       image.data = images[i].data();
       image.byte_offset += static_cast<std::byte*>(tensor.data) - span.begin;
-      objects::convert(tensor, image);
+      convert(tensor, image);
     }
   }
 
  private:
   struct Copy {
     Span host;
-    objects::Block block;
+    Block block;
   };
   struct Output {
     dk_tensor tensor;
@@ -165,7 +165,7 @@ void dispatch_staged(const Op& op, const Call& call, Revalidate revalidate,
   staging.move_to(webgpu::chosen_adapter());
   staging.upload();
   relocate(call, revalidate, staging, [&](Call& moved, dk_call& options) {
-    const objects::Block workspace(staging.device(), plan(op, moved).workspace_bytes);
+    const Block workspace(staging.device(), plan(op, moved).workspace_bytes);
     moved.context.workspace = options.workspace = workspace.data();
     options.workspace_bytes = workspace.size();
     const webgpu::CallScope scope(staging.device().index);

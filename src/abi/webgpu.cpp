@@ -2,21 +2,13 @@
 #include "deltakern/webgpu.h"
 
 #include "abi/status.h"
-#include "core/error.h"
 #include "core/structs.h"
 #include "platform/webgpu/adapters.h"
 #include "platform/webgpu/memory.h"
 
+using dk::check_pointer;
 using dk::abi::guard;
 namespace webgpu = dk::webgpu;
-
-namespace {
-
-void check_pointer(const char* name, const void* pointer) {
-  if (pointer == nullptr) dk::fail(DK_ERROR_VALUE, name, ": expected a pointer, got NULL");
-}
-
-}  // namespace
 
 dk_status dk_webgpu_set_library(const char* path) {
   return guard("webgpu_set_library", [&] { webgpu::set_library(path); });

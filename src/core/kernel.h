@@ -8,6 +8,8 @@
 
 namespace dk {
 
+struct Op;  // An op's name and table: core/op.h
+
 enum class Backend { kReference, kCpu, kCuda, kWebGpu };
 
 // Where and how one call runs. For CUDA, `device` is current while a kernel's functions run.

@@ -1,11 +1,24 @@
-// Reads the ABI's structs, whose size depends on the header the caller was compiled with.
+// Reads what a caller points to. A struct's size depends on the header it was compiled with.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
 
+#include "core/error.h"
+#include "deltakern/base.h"
+
 namespace dk {
+
+inline void check_pointer(const char* name, const void* pointer) {
+  if (pointer == nullptr) fail(DK_ERROR_VALUE, name, ": expected a pointer, got NULL");
+}
+
+template <class T>
+T& required(const char* name, T* pointer) {
+  check_pointer(name, static_cast<const void*>(pointer));
+  return *pointer;
+}
 
 // A struct's size in the first release that had it. Specialise this when a struct grows.
 template <class Struct>
@@ -29,6 +42,10 @@ Struct read_struct(const char* name, const Struct* given) {
   std::memcpy(&copy, given, std::min(given->struct_size, sizeof(Struct)));
   copy.struct_size = sizeof(Struct);
   return copy;
+}
+
+inline dk_call read_call(const dk_call* call) {
+  return call != nullptr ? read_struct("call", call) : dk_call{sizeof(dk_call)};
 }
 
 // Fills the fields of a checked struct that the caller knows.

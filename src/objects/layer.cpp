@@ -128,15 +128,15 @@ void ProjectionView::show(const Matrix& matrix, int64_t first, int64_t rows) {
 }  // namespace dk::objects
 
 namespace objects = dk::objects;
+using dk::required;
 using dk::abi::guard;
-using objects::required;
 
 dk_layer::dk_layer(const dk_layer_config& given, const dk_layer_weights& weights,
                    const std::string& prefix)
     : state_config{sizeof(dk_state_config), 1,
                    given.key_heads,         given.value_heads,
                    given.key_dim,           given.value_dim,
-                   given.conv_width,        objects::usable_device("device", given.device)},
+                   given.conv_width,        dk::usable_device("device", given.device)},
       hidden_size(given.hidden_size),
       channels(objects::checked_channels(state_config)),
       qk_eps(objects::read_eps("qk_eps", given.qk_eps)),
@@ -177,7 +177,7 @@ dk_layer::dk_layer(const dk_layer_config& given, const dk_layer_weights& weights
   out_proj = objects::matrix_of(device, out);
   views.back().show(out_proj, 0, hidden_size);
   state_config.dtype = (in_proj[0].bits == 0 ? in_proj[0].weight : in_proj[0].scales).view().dtype;
-  objects::synchronize(device, nullptr);  // The weights are constant from here on.
+  dk::synchronize(device, nullptr);  // The weights are constant from here on.
 }
 
 dk_status dk_layer_create(const dk_layer_config* config, const dk_layer_weights* weights,

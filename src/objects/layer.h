@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "deltakern/layer.h"
-#include "objects/array.h"
+#include "platform/array.h"
 
 namespace dk::objects {
 
@@ -47,5 +47,5 @@ struct dk_layer {  // NOLINT(readability-identifier-naming)
   std::vector<dk::objects::Matrix> in_proj;  // Their rows are qkv, z, a and b.
   dk::objects::Matrix out_proj;
   std::array<dk::objects::ProjectionView, 5> views;  // In the order of dk_layer_weights.
-  dk::objects::Array conv_weight, a_log, dt_bias, norm_weight;
+  dk::Array conv_weight, a_log, dt_bias, norm_weight;
 };

@@ -259,18 +259,18 @@ class Pass {
 }  // namespace dk::objects
 
 namespace objects = dk::objects;
-using objects::required;
+using dk::required;
 
 dk_status dk_layer_forward(const dk_layer* layer, dk_state* state, const dk_layer_args* args,
                            const dk_call* call) {
   return dk::abi::guard("layer_forward", [&] {
-    dk_call options = objects::read_call(call);
+    dk_call options = dk::read_call(call);
     objects::Pass pass(required("layer", layer), required("state", state),
                        dk::read_struct("args", args), options);
     const int64_t offset = state->offset_after(pass.tokens());
     const size_t bytes = pass.workspace_bytes();
-    const objects::Block borrowed =
-        options.workspace == nullptr ? state->lend_workspace(bytes, options) : objects::Block();
+    const dk::Block borrowed =
+        options.workspace == nullptr ? state->lend_workspace(bytes, options) : dk::Block();
     if (!dk::workspace_fits(options, bytes)) {
       dk::fail(DK_ERROR_WORKSPACE, "workspace: expected ", bytes, " bytes aligned to ",
                int{DK_WORKSPACE_ALIGNMENT}, ", got ", options.workspace_bytes, " bytes at ",
@@ -287,7 +287,7 @@ dk_status dk_layer_forward_plan(const dk_layer* layer, const dk_state* state,
                                 const dk_layer_args* args, const dk_call* call, dk_plan* plan) {
   return dk::abi::guard("layer_forward", [&] {
     const objects::Pass pass(required("layer", layer), required("state", state),
-                             dk::read_struct("args", args), objects::read_call(call));
+                             dk::read_struct("args", args), dk::read_call(call));
     const size_t bytes = pass.workspace_bytes();
     pass.plan_mixer(plan);
     plan->workspace_bytes = bytes;

@@ -169,7 +169,7 @@ class Loader {
 
 dk_status dk_layer_load(const dk_layer_source* source, dk_layer** layer) {
   return dk::abi::guard("layer_load", [&] {
-    dk_layer*& out = dk::objects::required("layer", layer);
+    dk_layer*& out = dk::required("layer", layer);
     const dk_layer_source given = dk::read_struct("source", source);
     if (given.directory == nullptr || *given.directory == '\0') {
       dk::fail(DK_ERROR_VALUE, "source.directory: expected a path, got ",

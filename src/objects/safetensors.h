@@ -15,8 +15,8 @@
 
 #include "core/arguments.h"
 #include "core/describe.h"
-#include "objects/array.h"
 #include "objects/json.h"
+#include "platform/array.h"
 
 namespace dk::objects {
 

@@ -149,13 +149,13 @@ void check_same_heads(const char* name, const dk_state_config& given, const char
 }  // namespace dk::objects
 
 namespace objects = dk::objects;
+using dk::required;
 using dk::abi::guard;
-using objects::required;
 
 dk_state::dk_state(const dk_state_config& given) : config(given) {
   const int64_t channels = objects::checked_channels(config);
   dk::check_enum("config.state_layout", config.state_layout, {"DK_STATE_KV", "DK_STATE_VK"});
-  config.device = objects::usable_device("config.device", config.device);
+  config.device = dk::usable_device("config.device", config.device);
   if (config.dtype == 0) config.dtype = DK_FLOAT32;
   const dk_tensor empty = {.device = config.device, .dtype = config.dtype, .ndim = 1};
   dk::View<1> unused;
@@ -167,7 +167,7 @@ dk_state::dk_state(const dk_state_config& given) : config(given) {
   history = {config.device, config.dtype, {config.batch, channels, config.conv_width - 1}};
   recurrent.clear(nullptr);
   history.clear(nullptr);
-  objects::synchronize(config.device, nullptr);  // The first call may come on any stream.
+  dk::synchronize(config.device, nullptr);  // The first call may come on any stream.
 }
 
 int64_t dk_state::offset_after(int64_t tokens) const {
@@ -177,14 +177,14 @@ int64_t dk_state::offset_after(int64_t tokens) const {
            tokens, " more tokens");
 }
 
-objects::Block dk_state::lend_workspace(size_t bytes, dk_call& call) {
-  objects::Block large;
+dk::Block dk_state::lend_workspace(size_t bytes, dk_call& call) {
+  dk::Block large;
   if (bytes > objects::kLargestKeptWorkspace) {
     large = {config.device, bytes};
   } else if (bytes > (workspaces.empty() ? 0 : workspaces.back().size())) {
     workspaces.emplace_back(config.device, std::bit_ceil(bytes));
   }
-  const objects::Block& block = large.size() > 0 || workspaces.empty() ? large : workspaces.back();
+  const dk::Block& block = large.size() > 0 || workspaces.empty() ? large : workspaces.back();
   call.workspace = block.data();
   call.workspace_bytes = block.size();
   return large;
@@ -288,8 +288,8 @@ dk_status dk_state_copy(dk_state* to, const dk_state* from, void* stream) {
       dk::fail(DK_ERROR_DTYPE, "from: expected the dtype of to (",
                dk::describe_dtype(expected.dtype), "), got ", dk::describe_dtype(given.dtype));
     }
-    objects::transfer(*to, from->recurrent.get(), from->history.get(),
-                      objects::Transfer::Direction::kIn, stream);
+    objects::transfer(*to, from->recurrent.get(), from->history.get(), dk::Transfer::Direction::kIn,
+                      stream);
     to->offset = from->offset;
   });
 }
@@ -305,8 +305,8 @@ dk_status dk_state_get_tensors(const dk_state* state, dk_tensor* recurrent, dk_t
 dk_status dk_state_export(const dk_state* state, const dk_tensor* recurrent,
                           const dk_tensor* history, void* stream) {
   return guard("state_export", [&] {
-    objects::transfer(required("state", state), recurrent, history,
-                      objects::Transfer::Direction::kOut, stream);
+    objects::transfer(required("state", state), recurrent, history, dk::Transfer::Direction::kOut,
+                      stream);
   });
 }
 
@@ -314,8 +314,8 @@ dk_status dk_state_import(dk_state* state, const dk_tensor* recurrent, const dk_
                           int64_t offset, void* stream) {
   return guard("state_import", [&] {
     objects::check_offset(offset);
-    objects::transfer(required("state", state), recurrent, history,
-                      objects::Transfer::Direction::kIn, stream);
+    objects::transfer(required("state", state), recurrent, history, dk::Transfer::Direction::kIn,
+                      stream);
     state->offset = offset;
   });
 }

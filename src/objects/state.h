@@ -8,23 +8,13 @@
 #include "core/error.h"
 #include "core/structs.h"
 #include "deltakern/state.h"
-#include "objects/array.h"
+#include "platform/array.h"
 
 namespace dk::objects {
-
-template <class T>
-T& required(const char* name, T* pointer) {
-  if (pointer == nullptr) fail(DK_ERROR_VALUE, name, ": expected a pointer, got NULL");
-  return *pointer;
-}
 
 // Throws the thread's last error again, after a dk_ call.
 inline void check_status(dk_status status) {
   if (status != DK_OK) throw Error(status, dk_last_error());
-}
-
-inline dk_call read_call(const dk_call* call) {
-  return call != nullptr ? read_struct("call", call) : dk_call{sizeof(dk_call)};
 }
 
 // Checks the sizes, and returns C.
@@ -43,7 +33,7 @@ struct dk_state {  // NOLINT(readability-identifier-naming)
   [[nodiscard]] int64_t offset_after(int64_t tokens) const;
 
   // Gives `call` a workspace, which lasts at least as long as the result.
-  [[nodiscard]] dk::objects::Block lend_workspace(size_t bytes, dk_call& call);
+  [[nodiscard]] dk::Block lend_workspace(size_t bytes, dk_call& call);
 
   // Puts the state's tensors into an op's arguments.
   void attach(dk_causal_conv_args& args) const;
@@ -51,9 +41,9 @@ struct dk_state {  // NOLINT(readability-identifier-naming)
   void attach(dk_mixer_args& args) const;
 
   dk_state_config config;
-  dk::objects::Array recurrent;
-  dk::objects::Array history;
+  dk::Array recurrent;
+  dk::Array history;
   int64_t offset = 0;
   // In rising sizes. The outgrown ones stay, as a captured graph may point to them.
-  std::vector<dk::objects::Block> workspaces;
+  std::vector<dk::Block> workspaces;
 };

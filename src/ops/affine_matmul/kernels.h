@@ -4,10 +4,6 @@
 #include "core/kernel.h"
 #include "ops/affine_matmul/problem.h"
 
-namespace dk {
-struct Op;
-}  // namespace dk
-
 namespace dk::affine_matmul {
 
 extern const Kernel<Problem> kCudaHopperGemv;

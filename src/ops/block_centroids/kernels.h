@@ -5,10 +5,6 @@
 #include "core/kernel.h"
 #include "ops/block_centroids/problem.h"
 
-namespace dk {
-struct Op;
-}  // namespace dk
-
 namespace dk::block_centroids {
 
 extern const Kernel<Problem> kCudaRows;

@@ -4,10 +4,6 @@
 #include "core/kernel.h"
 #include "ops/block_topk/problem.h"
 
-namespace dk {
-struct Op;
-}  // namespace dk
-
 namespace dk::block_topk {
 
 extern const Kernel<Problem> kCudaDecode;

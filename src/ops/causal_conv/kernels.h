@@ -4,10 +4,6 @@
 #include "core/kernel.h"
 #include "ops/causal_conv/problem.h"
 
-namespace dk {
-struct Op;
-}  // namespace dk
-
 namespace dk::causal_conv {
 
 extern const Kernel<Problem> kCudaUpdate;

@@ -4,10 +4,6 @@
 #include "core/kernel.h"
 #include "ops/delta_rule/problem.h"
 
-namespace dk {
-struct Op;
-}  // namespace dk
-
 namespace dk::delta_rule {
 
 extern const Kernel<Problem> kCudaDecode;

@@ -4,10 +4,6 @@
 #include "core/kernel.h"
 #include "ops/delta_rule_backward/problem.h"
 
-namespace dk {
-struct Op;
-}  // namespace dk
-
 namespace dk::delta_rule::backward {
 
 extern const Kernel<Problem> kCudaHopper;

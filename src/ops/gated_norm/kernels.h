@@ -4,10 +4,6 @@
 #include "core/kernel.h"
 #include "ops/gated_norm/problem.h"
 
-namespace dk {
-struct Op;
-}  // namespace dk
-
 namespace dk::gated_norm {
 
 extern const Kernel<Problem> kCudaRows;

@@ -4,10 +4,6 @@
 #include "core/kernel.h"
 #include "ops/gated_norm_backward/problem.h"
 
-namespace dk {
-struct Op;
-}  // namespace dk
-
 namespace dk::gated_norm::backward {
 
 extern const Kernel<Problem> kCudaRows;

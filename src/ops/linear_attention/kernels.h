@@ -4,10 +4,6 @@
 #include "core/kernel.h"
 #include "ops/linear_attention/problem.h"
 
-namespace dk {
-struct Op;
-}  // namespace dk
-
 namespace dk::linear_attention {
 
 extern const Kernel<Problem> kCudaHopperWide;

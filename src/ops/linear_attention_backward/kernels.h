@@ -4,10 +4,6 @@
 #include "core/kernel.h"
 #include "ops/linear_attention_backward/problem.h"
 
-namespace dk {
-struct Op;
-}  // namespace dk
-
 namespace dk::linear_attention::backward {
 
 extern const Kernel<Problem> kCudaHopperWide;

@@ -4,10 +4,6 @@
 #include "core/kernel.h"
 #include "ops/mixer/problem.h"
 
-namespace dk {
-struct Op;
-}  // namespace dk
-
 namespace dk::mixer {
 
 extern const Kernel<Problem> kCudaHopperStep;

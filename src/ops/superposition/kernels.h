@@ -5,10 +5,6 @@
 #include "core/kernel.h"
 #include "ops/superposition/problem.h"
 
-namespace dk {
-struct Op;
-}  // namespace dk
-
 namespace dk::superposition {
 
 extern const Kernel<Problem> kCudaRows;

@@ -9,7 +9,7 @@
 
 #include "deltakern/base.h"
 
-namespace dk::objects {
+namespace dk {
 
 // The device, with the host's index at 0. Throws unless this process can allocate there.
 dk_device usable_device(const char* name, dk_device device);
@@ -87,4 +87,4 @@ class Transfer {
   Array staged_;  // On the host, if strides or dtypes differ.
 };
 
-}  // namespace dk::objects
+}  // namespace dk

@@ -1,4 +1,4 @@
-#include "objects/array.h"
+#include "platform/array.h"
 
 #include <algorithm>
 #include <cstring>
@@ -13,7 +13,7 @@
 #include "platform/webgpu/adapters.h"
 #include "platform/webgpu/memory.h"
 
-namespace dk::objects {
+namespace dk {
 namespace {
 
 #ifdef DK_WITH_CUDA
@@ -201,4 +201,4 @@ void Transfer::run(void* stream) const {
   if (staged_) convert(given_, dense);
 }
 
-}  // namespace dk::objects
+}  // namespace dk
