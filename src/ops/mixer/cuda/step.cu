@@ -8,6 +8,7 @@
 #include "ops/mixer/cuda/step_channels.cuh"
 #include "ops/mixer/cuda/step_state.cuh"
 #include "ops/mixer/kernels.h"
+#include "platform/cuda/launch.cuh"
 
 namespace dk::mixer {
 namespace step {
