@@ -208,6 +208,24 @@ DK_INLINE void store(Float16* to, Floats x) {
   memcpy(to, &narrow, sizeof(narrow));
 }
 
+// Past the caches where the processor can, so a line that is written whole is not first read. `to`
+// must be aligned to a vector, and a thread must call `finish_streaming` before it hands over.
+DK_INLINE void stream(float* to, Floats x) {
+#if defined(DK_ISA_AVX512)
+  _mm512_stream_ps(to, x);
+#elif defined(DK_ISA_AVX2)
+  _mm256_stream_ps(to, x);
+#else
+  store(to, x);
+#endif
+}
+
+DK_INLINE void finish_streaming() {
+#if defined(DK_ISA_AVX512) || defined(DK_ISA_AVX2)
+  _mm_sfence();
+#endif
+}
+
 // These touch only `count` <= kLanes elements. The other lanes load as zero.
 template <class T>
 DK_INLINE Floats load_first(const T* from, int64_t count) {

@@ -13,37 +13,45 @@ DK_INLINE Floats polynomial(Floats x, float highest, Rest... rest) {
   return sum;
 }
 
-// Exactly 1 at 0. Gives 0 below -87.7 and infinity above 88.4, both a little early. One vector is
-// a long chain of dependent steps, so several advance side by side.
-template <int kCount>
-DK_INLINE void exp_each(Floats (&x)[kCount]) {
+// exp(x) = power * exp(rest), with |rest| <= ln 2 / 2. The power of two is 0 below -87.7 and
+// infinity above 88.4, both a little early.
+struct Reduced {
+  Floats power;
+  Floats rest;
+};
+
+// With kSign -1, this reduces -x, and gives -rest.
+template <int kSign>
+DK_INLINE Reduced reduce_exponent(Floats x) {
   // Adding this rounds to an integer n, and leaves n + 127 in the lowest bits.
   constexpr float kRounder = 0x1.8p23F + 127;
-  constexpr float kLog2E = 1.442695F;
-  constexpr float kLn2High = 0.693359375F;  // n times it is exact.
-  constexpr float kLn2Low = -2.1219444e-4F;
+  constexpr float kLog2E = kSign * 1.442695F;
+  constexpr float kLn2High = kSign * 0.693359375F;  // n times it is exact.
+  constexpr float kLn2Low = kSign * -2.1219444e-4F;
+  x = at_most(at_least(x, kSign > 0 ? -88 : -89), kSign > 0 ? 89 : 88);
+  const Floats rounded = multiply_add(x, broadcast(kLog2E), broadcast(kRounder));
+  const Floats n = rounded - kRounder;
+  return {bit_cast<Floats>(bit_cast<Words>(rounded) << 23U),
+          multiply_add(n, broadcast(-kLn2Low), multiply_add(n, broadcast(-kLn2High), x))};
+}
+
+// Exactly 1 at 0. One vector is a long chain of dependent steps, so several advance side by side.
+template <int kCount>
+DK_INLINE void exp_each(Floats (&x)[kCount]) {
   // A minimax fit on [-ln 2 / 2, ln 2 / 2], within 4e-9.
   constexpr float kFit[] = {
       0.00138145598F, 0.0083687357F, 0.0416683899F, 0.166665205F, 0.499999934F, 1, 1};
-  Floats rounded[kCount];
-  Floats sum[kCount];
+  Reduced parts[kCount];
   DK_UNROLL for (int i = 0; i < kCount; ++i) {
-    x[i] = at_most(at_least(x[i], -88), 89);
-    rounded[i] = multiply_add(x[i], broadcast(kLog2E), broadcast(kRounder));
+    parts[i] = reduce_exponent<1>(x[i]);
+    x[i] = broadcast(kFit[0]);
   }
-  DK_UNROLL for (int i = 0; i < kCount; ++i) {
-    const Floats n = rounded[i] - kRounder;
-    x[i] = multiply_add(n, broadcast(-kLn2Low), multiply_add(n, broadcast(-kLn2High), x[i]));
-    sum[i] = broadcast(kFit[0]);
-  }
-  DK_UNROLL for (int power = 1; power < 7; ++power) {
+  DK_UNROLL for (int term = 1; term < 7; ++term) {
     DK_UNROLL for (int i = 0; i < kCount; ++i) {
-      sum[i] = multiply_add(sum[i], x[i], broadcast(kFit[power]));
+      x[i] = multiply_add(x[i], parts[i].rest, broadcast(kFit[term]));
     }
   }
-  DK_UNROLL for (int i = 0; i < kCount; ++i) {
-    x[i] = sum[i] * bit_cast<Floats>(bit_cast<Words>(rounded[i]) << 23U);
-  }
+  DK_UNROLL for (int i = 0; i < kCount; ++i) x[i] *= parts[i].power;
 }
 
 DK_INLINE Floats exp(Floats x) {
@@ -52,14 +60,22 @@ DK_INLINE Floats exp(Floats x) {
   return one[0];
 }
 
-DK_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
+// exp(-r) is (even - odd) / (even + odd) within 6e-9, by its [3/3] Pade approximant. That is
+// shorter than a polynomial, and its division merges with the sigmoid's own.
+DK_INLINE Floats sigmoid_of_reduced(const Reduced& negated) {
+  const Floats square = negated.rest * negated.rest;
+  const Floats even = polynomial(square, 1.0F / 10, 1.0F);
+  const Floats odd = negated.rest * polynomial(square, 1.0F / 120, 0.5F);
+  return (even + odd) / multiply_add(even - odd, negated.power, even + odd);
+}
+
+DK_INLINE Floats sigmoid(Floats x) { return sigmoid_of_reduced(reduce_exponent<-1>(x)); }
 
 template <int kCount>
 DK_INLINE void silu_each(Floats (&x)[kCount]) {
-  Floats powers[kCount];
-  DK_UNROLL for (int i = 0; i < kCount; ++i) powers[i] = -x[i];
-  exp_each(powers);
-  DK_UNROLL for (int i = 0; i < kCount; ++i) x[i] /= 1.0F + powers[i];
+  Reduced parts[kCount];
+  DK_UNROLL for (int i = 0; i < kCount; ++i) parts[i] = reduce_exponent<-1>(x[i]);
+  DK_UNROLL for (int i = 0; i < kCount; ++i) x[i] *= sigmoid_of_reduced(parts[i]);
 }
 
 // max(x, 0) + ln(1 + z) with z = exp(-|x|), and ln(1 + z) = 2 atanh(z / (2 + z)).
