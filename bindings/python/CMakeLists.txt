@@ -20,7 +20,7 @@ find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_folder}/cmake" NO_DEFAUL
 
 nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
   call.cpp errors.cpp framework.cpp kernels.cpp layer.cpp module.cpp plain_tensors.cpp
-  tensor.cpp threads.cpp webgpu.cpp webgpu_layer.cpp xla.cpp
+  runner.cpp tensor.cpp threads.cpp webgpu.cpp webgpu_layer.cpp xla.cpp
   ../common/attention_ops.cpp ../common/host.cpp ../common/ops.cpp ../xla/named_call.cpp)
 target_include_directories(_native PRIVATE ..)
 target_include_directories(_native SYSTEM PRIVATE "${dlpack_folder}/include")

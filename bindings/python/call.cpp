@@ -42,25 +42,32 @@ const char* as_text(nb::handle value) {
 
 }  // namespace
 
-Call::Call(const char* op, Framework& framework, nb::handle arguments, const char* backend)
+void BoundOp::call(Framework& framework, Arguments arguments, nb::handle backend) const {
+  const char* name = backend.is_none() ? nullptr : nb::cast<const char*>(backend);
+  Call call(op_.name, framework, arguments, name, guess_);
+  op_.read_and_run(call);
+}
+
+Call::Call(const char* op, Framework& framework, Arguments arguments, const char* backend,
+           WorkspaceGuess& guess)
     : op_(op),
       framework_(framework),
       arguments_(arguments),
       backend_(backend),
+      guess_(guess),
       outer_(std::exchange(thread_state().call, this)) {}
 
 Call::~Call() { thread_state().call = outer_; }
 
 nb::handle Call::next(const char* name) {
-  PyObject* item = PyTuple_GetItem(arguments_.ptr(), static_cast<Py_ssize_t>(count_));
-  if (item == nullptr) throw nb::python_error();
+  const nb::handle value = item(arguments_, count_);
   names_.at(count_++) = name;
-  return item;
+  return value;
 }
 
 // Refuses the argument that was read last.
 void Call::refuse(dk_status status, const char* expected) const {
-  const nb::object value = arguments_[count_ - 1];
+  const nb::handle value = arguments_[count_ - 1];
   raise(status, std::string(op_) + ": " + names_[count_ - 1] + ": expected " + expected + ", got " +
                     nb::repr(value).c_str());
 }
@@ -144,11 +151,12 @@ dk_plan Call::plan(const EntryPoints& op, const dk_call& call) {
 
 // The framework's allocator hands freed memory only to later work on the same stream, and keeps it
 // for a graph that is being captured, so the workspace can go as soon as the call returns.
-void Call::provide_workspace(size_t bytes, dk_call& call) {
+void Call::provide_workspace(const EntryPoints& op, dk_call& call) {
+  const size_t bytes = plan(op, call).workspace_bytes;
+  guess_.note(bytes != 0);
   if (bytes == 0) return;
   size_t space = bytes + DK_WORKSPACE_ALIGNMENT;
-  const nb::object like = arguments_[0];
-  const nb::object buffer = owners_.emplace_back(framework_.allocate(like, space));
+  const nb::object buffer = owners_.emplace_back(framework_.allocate(arguments_[0], space));
   const DLTensor view = framework_.view(buffer, owners_);
   void* start = static_cast<char*>(view.data) + view.byte_offset;
   call.workspace = std::align(DK_WORKSPACE_ALIGNMENT, bytes, start, space);
@@ -162,7 +170,7 @@ void Call::conclude(dk_status status) {
 
 void Call::run(const EntryPoints& op) {
   // The first argument of every op is a required tensor, and tells the device.
-  if (PyTuple_GetItem(arguments_.ptr(), 0) == Py_None) {
+  if (arguments_[0] == Py_None) {
     raise(DK_ERROR_VALUE, std::string(op_) + ": " + names_[0] + ": expected a tensor, got none");
   }
   dk_call call = {.struct_size = sizeof(dk_call), .backend = backend_};
@@ -172,10 +180,10 @@ void Call::run(const EntryPoints& op) {
   dk_thread_pool pool = {};
   const dk_device device = tensors_[0].device;
   if (device.type == DK_DEVICE_CPU && framework_.threads().pool(pool)) call.thread_pool = &pool;
+  if (thread_state().explaining) raise_plan(op_, plan(op, call));
 
-  const dk_plan planned = plan(op, call);
-  if (thread_state().explaining) raise_plan(op_, planned);
-  provide_workspace(planned.workspace_bytes, call);
+  // A plan also raises what a Python kernel's `supports` does, before any kernel writes.
+  if (guess_.needed() || has_python_kernels()) provide_workspace(op, call);
   if (device.type == DK_DEVICE_CUDA) call.stream = framework_.current_stream(device.index);
   const auto launch = [&] {
     // Also on CUDA, where a launch blocks once the queue is full.
@@ -183,8 +191,9 @@ void Call::run(const EntryPoints& op) {
     return op.run(op.args, &call);
   };
   dk_status status = launch();
-  if (status == DK_ERROR_WORKSPACE) {  // Another thread changed the choice since the plan.
-    provide_workspace(plan(op, call).workspace_bytes, call);
+  // The guess was wrong, or another thread changed the choice since the plan.
+  for (int retries = 2; status == DK_ERROR_WORKSPACE && retries > 0; --retries) {
+    provide_workspace(op, call);
     status = launch();
   }
   if (status != DK_OK && !exception_) {
@@ -200,7 +209,7 @@ Call& Call::current() { return *thread_state().call; }
 
 nb::dict Call::arguments() const {
   nb::dict result;
-  for (size_t i = 0; i < count_; ++i) result[names_[i]] = nb::object(arguments_[i]);
+  for (size_t i = 0; i < count_; ++i) result[names_[i]] = nb::handle(arguments_[i]);
   return result;
 }
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <exception>
 #include <initializer_list>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,12 +15,45 @@
 
 namespace dk::python {
 
-// Arguments come as one tuple, which parses far faster than thirty keywords. Each reader takes the
-// next item.
+// Arguments come by position, which parses far faster than thirty keywords.
+using Arguments = std::span<PyObject* const>;
+inline constexpr size_t kMostArguments = 64;
+
+inline nb::handle item(Arguments arguments, size_t position) {
+  if (position >= arguments.size()) throw nb::index_error("expected more arguments");
+  return arguments[position];
+}
+
+// A plan repeats all of a call's checks, and a call that is refused for want of a workspace costs
+// an exception. So an op plans first only if it has lately needed one. A wrong guess costs time
+// alone.
+class WorkspaceGuess {
+ public:
+  [[nodiscard]] bool needed() const { return recent_ != 0; }
+  void note(bool needed) { recent_ = recent_ << 1U | (needed ? 1U : 0U); }
+
+ private:
+  uint32_t recent_ = 1;  // A bit for each plan, the newest lowest.
+};
+
+class BoundOp {
+ public:
+  explicit BoundOp(const bindings::Op& op) : op_(op) {}
+
+  // `backend` is None for the process's request.
+  void call(Framework& framework, Arguments arguments, nb::handle backend) const;
+
+ private:
+  bindings::Op op_;
+  mutable WorkspaceGuess guess_;  // Needs the GIL.
+};
+
+// Each reader takes the next argument.
 class Call final : public bindings::Call {
  public:
   // `backend` is nullptr for the process's request.
-  Call(const char* op, Framework& framework, nb::handle arguments, const char* backend);
+  Call(const char* op, Framework& framework, Arguments arguments, const char* backend,
+       WorkspaceGuess& guess);
   ~Call() override;
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
@@ -40,8 +74,6 @@ class Call final : public bindings::Call {
   const char* keep_text(std::string text);
 
  private:
-  static constexpr size_t kMostArguments = 64;
-
   using EntryPoints = bindings::EntryPoints;
 
   void run(const EntryPoints& op) override;
@@ -50,13 +82,14 @@ class Call final : public bindings::Call {
   int32_t* read_error_flag();
   const char* read_kernel();
   dk_plan plan(const EntryPoints& op, const dk_call& call);
-  void provide_workspace(size_t bytes, dk_call& call);
+  void provide_workspace(const EntryPoints& op, dk_call& call);
   void conclude(dk_status status);
 
   const char* op_;
   Framework& framework_;
-  nb::handle arguments_;
+  Arguments arguments_;
   const char* backend_;
+  WorkspaceGuess& guess_;
   Call* outer_;
   size_t count_ = 0;
   // Indexed by position, and unset from `count_` on.
@@ -67,6 +100,9 @@ class Call final : public bindings::Call {
   std::exception_ptr exception_;
   std::string text_;
 };
+
+// Whether a kernel written in Python is registered.
+bool has_python_kernels();
 
 // Adds DK_CALL_INVARIANT to every call.
 void set_invariant(bool invariant);

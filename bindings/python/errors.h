@@ -17,6 +17,12 @@ inline void check(dk_status status) {
   if (status != DK_OK) raise(status, dk_last_error());
 }
 
+// Takes the result of a function of Python's C API.
+inline nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
 // The library warns in the middle of a call, where Python cannot run or raise. Its warnings wait
 // for `issue_warnings` on the same thread.
 void collect_warnings();

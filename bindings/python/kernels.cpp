@@ -13,6 +13,8 @@ namespace {
 
 // Each function takes the call's arguments by name and returns None, or why it did not run.
 struct PythonKernel {
+  static inline size_t count = 0;  // Of those registered. Needs the GIL.
+
   nb::object supports;
   nb::object run;
 };
@@ -50,6 +52,7 @@ void release(void* self) {
   if (!nb::is_alive()) return;
   const nb::gil_scoped_acquire locked;
   const std::unique_ptr<PythonKernel> kernel(static_cast<PythonKernel*>(self));
+  --PythonKernel::count;
 }
 
 void register_kernel(const char* op, const char* name, const char* backend, nb::object accepts,
@@ -66,6 +69,7 @@ void register_kernel(const char* op, const char* name, const char* backend, nb::
                             .release = release};
   check(dk_register_kernel(&kernel));
   std::ignore = owned.release();
+  ++PythonKernel::count;
 }
 
 nb::list kernels() {
@@ -82,6 +86,8 @@ nb::list kernels() {
 }
 
 }  // namespace
+
+bool has_python_kernels() { return PythonKernel::count != 0; }
 
 void bind_kernels(nb::module_& module) {
   module.def("kernels", kernels);

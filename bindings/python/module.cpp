@@ -47,10 +47,10 @@ void bind_ops(nb::module_& module) {
   module.attr("OPS") = ops;
   for (const bindings::Op& op : bindings::ops()) {
     ops[op.name] = nb::cpp_function(
-        [op](Framework& framework, const nb::tuple& arguments, nb::handle backend) {
-          Call call(op.name, framework, arguments,
-                    backend.is_none() ? nullptr : nb::cast<const char*>(backend));
-          op.read_and_run(call);
+        [bound = BoundOp(op)](Framework& framework, const nb::tuple& arguments,
+                              nb::handle backend) {
+          bound.call(framework, {PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()},
+                     backend);
         },
         nb::arg(), nb::arg(), nb::arg().none());
   }
@@ -94,6 +94,7 @@ NB_MODULE(_native, module) {
   dk::python::bind_webgpu_layer(module);
   dk::python::bind_xla(module);
   dk::python::bind_plain_tensors(module);
+  dk::python::bind_runner(module);
   module.def("advise_huge_pages", dk::python::advise_huge_pages);
   module.attr("BAD_LENGTHS") = int{DK_FLAG_BAD_LENGTHS};
   module.attr("BAD_SLOT") = int{DK_FLAG_BAD_SLOT};

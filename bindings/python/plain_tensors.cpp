@@ -7,11 +7,6 @@
 namespace dk::python {
 namespace {
 
-nb::object checked(PyObject* result) {
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
-}
-
 constexpr int kSpecial = 0;
 constexpr int kInference = 1;
 constexpr int kTraining = 2;
@@ -40,7 +35,7 @@ class PlainTensors {
     }
     for (const nb::handle tensor : outputs) {
       if (tensor.is_none()) continue;
-      if (!is_plain(tensor)) return kSpecial;
+      if (!is_among(inputs, tensor) && !is_plain(tensor)) return kSpecial;
       if (wants_gradients && read(requires_grad_, tensor).is(Py_True)) return kSpecial;
       writes = true;
     }
@@ -52,6 +47,13 @@ class PlainTensors {
   }
 
  private:
+  static bool is_among(const nb::tuple& tensors, nb::handle tensor) {
+    for (const nb::handle other : tensors) {
+      if (other.is(tensor)) return true;
+    }
+    return false;
+  }
+
   [[nodiscard]] bool is_plain(nb::handle tensor) const {
     if (!tensor.type().is(tensor_type_) && !tensor.type().is(parameter_type_)) return false;
     if (!read(layout_, tensor).is(strided_) || read(is_nested_, tensor).is(Py_True)) return false;

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 BAD_LENGTHS: int
@@ -35,6 +35,33 @@ class PlainTensors:
 
         Anything else gives 0.
         """
+
+class Runner:
+    """An op on torch's plain tensors. deltakern/torch/_native_op.py describes a call's parts.
+
+    A maker is a result's index, a function, and the positions of that function's arguments among
+    the inputs and options. `mark_written` gets the given outputs after a call that ran.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        makers: tuple[tuple[int, Callable[..., object], tuple[int, ...]], ...],
+        mark_written: Callable[[list[Any]], object],
+        /,
+    ) -> None: ...
+    def run(
+        self,
+        framework: Framework,
+        inputs: tuple[object, ...],
+        options: tuple[object, ...],
+        new: Sequence[bool],
+        given: tuple[object, ...],
+        kernel: str | None,
+        backend: str | None,
+        /,
+    ) -> list[Any]:
+        """Returns `given` with the new results put in."""
 
 # Each op by name: it takes its arguments and a back end, or None for the process's request.
 OPS: dict[str, Callable[[Framework, tuple[object, ...], str | None], None]]

@@ -175,6 +175,22 @@ def test_a_python_kernels_exception_reaches_the_caller(where):
     assert not state.any()
 
 
+def test_a_disabled_python_kernels_exception_changes_nothing():
+    def supports(arguments):
+        if arguments["initial_state"] is not None:
+            raise KeyError("mine")
+
+    inputs, state = rule_inputs("cpu", tokens=1), torch.zeros(2, 4, 16, 24)
+    with registered(fail_to_launch, supports=supports):
+        with pytest.warns(deltakern.FallbackWarning):
+            delta_rule(**inputs)
+        for _ in range(100):  # Calls that need no workspace may go unplanned.
+            delta_rule(**inputs)
+        with pytest.raises(KeyError, match="mine"):
+            delta_rule(**inputs, initial_state=state, final_state=state)
+    assert not state.any()
+
+
 def test_a_failed_launch_warns_once_and_advances_the_state_once():
     inputs, state = rule_inputs("cpu"), random("cpu", 2, 4, 16, 24)
     expected = oracles.rule(**inputs, initial_state=state)[1]

@@ -4,6 +4,7 @@ from random import Random
 import pytest
 import torch
 
+from deltakern import explain
 from deltakern.torch import MixerState, gated_delta_mixer
 from mixers import CHANNELS, KEY_HEADS, assert_holds, cut, new_state, oracle, tokens, weights
 from oracles import assert_close, error, integers, random
@@ -276,3 +277,17 @@ def test_a_journal_takes_only_calls_that_it_can_commit(device, options, name):
     state = new_state(device, 1, journal_length=2, **options)
     with pytest.raises(ValueError, match=f"^mixer: {name}: expected"):
         mix(*tokens(device, 1, 1), *weights(device), state=state)
+
+
+def test_a_call_gets_its_workspace_after_many_that_need_none():
+    inputs, layer = tokens("cpu", 2, 1), weights("cpu")
+    expected, recurrent, _ = oracle(*inputs, *layer)
+    step = partial(mix, *inputs, *layer)
+    state = new_state("cpu", 2)
+    assert explain(step, state=state).workspace_bytes == 0
+    assert explain(step, state=state, kernel="reference").workspace_bytes > 0
+    for _ in range(100):
+        step(state=state)
+    state.reset()
+    assert_close(step(state=state, kernel="reference"), expected)
+    assert_close(state.recurrent, recurrent)

@@ -47,20 +47,20 @@ class NativeOp:
         self.option_schema = options
         self.options = tuple(option.split()[-1] for option in options.split(",") if option)
         self.outputs = (*results, "error_flag")
-        self._native = _native.OPS[name]
         self._positions = {name: i for i, name in enumerate(self.inputs + self.options)}
         self._makers = tuple(
             (index, maker[0], tuple(self._positions[name] for name in maker[1].split()))
             for index, maker in enumerate(results.values())
             if maker is not None
         )
+        self._run = _native.Runner(name, self._makers, _increment_version).run
 
     def find(self, name: str, arguments: Sequence[Any]) -> Any:
         """The value of an input or option, or None if the op has no such argument."""
         return arguments[self._positions[name]] if name in self._positions else None
 
     def make_results(self, arguments: tuple[Any, ...], new: Flags, given: Tensors) -> Results:
-        """`given` with the new results put in. `arguments` is the inputs and the options."""
+        """What `run` would return, unwritten. `arguments` is the inputs and the options."""
         outputs = list(given)
         for index, make, positions in self._makers:
             if new[index]:
@@ -77,19 +77,14 @@ class NativeOp:
         backend: str | None,
     ) -> Results:
         """Runs on plain tensors, unseen by autograd, and returns the outputs."""
-        arguments = inputs + options
-        outputs = self.make_results(arguments, new, given)
         try:
-            self._native(_framework.TORCH, (*arguments, *outputs, kernel), backend)
+            return self._run(_framework.TORCH, inputs, options, new, given, kernel, backend)
         except REFUSALS as error:
             if str(error).startswith(self.name):
                 # The library says "slots" where one tensor gives both kinds.
                 slots = "write_slots" if self.find("read_slots", inputs) is None else "read_slots"
                 respell(error, {**self.spellings, "slots:": f"{slots}:"})
             raise
-        if written := [tensor for tensor in given if tensor is not None]:
-            _increment_version(written)
-        return outputs
 
 
 def new_dense(like: Tensor | None) -> Tensor | None:

@@ -42,7 +42,11 @@ def is_eager() -> bool:
 
 
 def any_requires_grad(tensors: Tensors) -> bool:
-    return is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in tensors)
+    if is_grad_enabled():
+        for tensor in tensors:  # A generator, or `isinstance` of None, would cost microseconds.
+            if tensor is not None and isinstance(tensor, Tensor) and tensor.requires_grad:
+                return True
+    return False
 
 
 class Operation(NativeOp):
