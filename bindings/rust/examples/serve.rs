@@ -1,7 +1,7 @@
 //! Serves two sequences on the CPU: prefill, draft tokens, a roll-back, then batched decode. The
 //! outputs must be those of the reference back end on the accepted text alone.
 
-use deltakern::{Context, Decay, Gate, Mixer, Pools, Result, Tensor, TensorMut, Tokens};
+use deltakern::{Context, DecayForm, GateForm, Mixer, Pools, Result, Tensor, TensorMut, Tokens};
 
 const KEY_HEADS: usize = 2;
 const HEADS: usize = 4;
@@ -49,8 +49,8 @@ fn main() -> Result<()> {
     let mut mixer = Mixer::new(Tensor::new(&conv_weight, &[CHANNELS, WIDTH])?, KEY_HEADS);
     mixer.a_log = Some(Tensor::new(&[-4f32, -3.0, -2.0, -1.0], &[HEADS])?);
     mixer.dt_bias = Some(Tensor::new(&[0f32; HEADS], &[HEADS])?);
-    mixer.decay = Decay::Softplus;
-    mixer.gate = Gate::Sigmoid;
+    mixer.decay_form = DecayForm::Softplus;
+    mixer.gate_form = GateForm::Sigmoid;
 
     let width = Mixer::journal_width(KEY_HEADS, HEADS, DIM, DIM, false)?;
     let mut state = vec![0f32; SLOTS * HEADS * DIM * DIM];

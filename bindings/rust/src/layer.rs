@@ -5,8 +5,9 @@ use crate::{context::c_string, error::check, sys};
 use crate::{Context, Device, Result, State, Tensor, TensorMut};
 use std::{os::unix::ffi::OsStrExt, path::Path, ptr};
 
-/// A layer's sizes and place. End a literal with `..Default::default()`.
-#[derive(Clone, Copy, Debug, Default)]
+/// A layer's sizes and place.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct LayerConfig {
     pub hidden_size: usize,
     pub key_heads: usize,
@@ -17,6 +18,30 @@ pub struct LayerConfig {
     pub qk_eps: Option<f64>,
     pub eps: Option<f64>,
     pub device: Device,
+}
+
+impl LayerConfig {
+    /// On the CPU, with C's default epsilons.
+    pub fn new(
+        hidden_size: usize,
+        key_heads: usize,
+        value_heads: usize,
+        key_dim: usize,
+        value_dim: usize,
+        conv_width: usize,
+    ) -> Self {
+        Self {
+            hidden_size,
+            key_heads,
+            value_heads,
+            key_dim,
+            value_dim,
+            conv_width,
+            qk_eps: None,
+            eps: None,
+            device: Device::Cpu,
+        }
+    }
 }
 
 /// A matrix, dense or in MLX's affine format.
@@ -50,7 +75,7 @@ impl Projection<'_> {
     }
 }
 
-/// Named as in Qwen3.5's checkpoints.
+/// Named as in Qwen3.5's checkpoints. It is written as a literal, so it never gains a field.
 #[derive(Clone, Copy, Debug)]
 pub struct LayerWeights<'a> {
     pub in_proj_qkv: Projection<'a>,
@@ -121,7 +146,7 @@ impl Layer {
     }
 
     /// A new state for `batch` sequences.
-    pub fn state(&self, batch: usize) -> Result<State> {
+    pub fn make_state(&self, batch: usize) -> Result<State> {
         let mut config = sys::dk_state_config::default();
         check(unsafe { sys::dk_layer_get_state_config(self.0, &mut config) })?;
         config.batch = batch as i64;

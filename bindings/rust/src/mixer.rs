@@ -2,27 +2,8 @@
 
 use crate::tensor::{input, pointer};
 use crate::{error::check, sys, Context, Result, Tensor, TensorMut};
+use crate::{DecayForm, GateForm, HeadOrder, NormGate, StateLayout};
 use std::ptr;
-
-/// How `g` becomes the log decay.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Decay {
-    Log,
-    /// `-exp(a_log) * softplus(g + dt_bias)`
-    Softplus,
-    /// `lower_bound * sigmoid(exp(a_log) * (g + dt_bias))`, with this lower bound.
-    Bounded(f64),
-}
-
-/// What is applied to `beta`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Gate {
-    Activated = sys::DK_GATE_ACTIVATED as isize,
-    Sigmoid = sys::DK_GATE_SIGMOID as isize,
-    TwiceSigmoid = sys::DK_GATE_TWICE_SIGMOID as isize,
-}
 
 /// One layer's weights and options.
 #[derive(Clone, Copy, Debug)]
@@ -38,12 +19,10 @@ pub struct Mixer<'a> {
     pub qk_eps: Option<f64>,
     pub eps: Option<f64>,
     pub weight_shift: f64,
-    pub decay: Decay,
-    pub gate: Gate,
-    /// Value heads use key heads 0, 1, 0, 1, in place of 0, 0, 1, 1.
-    pub tiled_heads: bool,
-    /// The norm's gate is a sigmoid, in place of SiLU.
-    pub sigmoid_norm_gate: bool,
+    pub decay_form: DecayForm,
+    pub gate_form: GateForm,
+    pub head_order: HeadOrder,
+    pub norm_gate: NormGate,
 }
 
 /// The projections of one call's tokens.
@@ -63,12 +42,11 @@ pub struct Tokens<'a> {
 pub struct Pools<'a> {
     pub state: TensorMut<'a>,
     pub conv_state: TensorMut<'a>,
-    /// The state is `[slots, Hv, V, K]`, in place of `[slots, Hv, K, V]`.
-    pub value_major: bool,
+    pub state_layout: StateLayout,
     pub read_slots: Option<Tensor<'a>>,
     pub write_slots: Option<Tensor<'a>>,
     pub fresh: Option<Tensor<'a>>,
-    pub first_valid: i64,
+    pub first_valid_slot: i64,
     pub journal: Option<TensorMut<'a>>,
     /// How many of each sequence's newest tokens to take back.
     pub rejected: Option<Tensor<'a>>,
@@ -78,6 +56,7 @@ pub struct Pools<'a> {
 
 /// Copies of both states from within a call.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Checkpoints<'a> {
     pub positions: Tensor<'a>,
     pub slots: Tensor<'a>,
@@ -91,25 +70,27 @@ impl<'a> Tokens<'a> {
     }
 }
 
+impl<'a> Checkpoints<'a> {
+    pub fn new(positions: Tensor<'a>, slots: Tensor<'a>) -> Self {
+        Self { positions, slots, pools: None }
+    }
+}
+
 impl<'a> Pools<'a> {
     pub fn new(state: TensorMut<'a>, conv_state: TensorMut<'a>) -> Self {
         Self {
             state,
             conv_state,
-            value_major: false,
+            state_layout: StateLayout::Kv,
             read_slots: None,
             write_slots: None,
             fresh: None,
-            first_valid: 0,
+            first_valid_slot: 0,
             journal: None,
             rejected: None,
             token_slots: None,
             checkpoints: None,
         }
-    }
-
-    fn layout(&self) -> i32 {
-        choose(self.value_major, sys::DK_STATE_VK, sys::DK_STATE_KV)
     }
 
     fn raw_journal(&self) -> *const sys::dk_tensor {
@@ -118,11 +99,11 @@ impl<'a> Pools<'a> {
 
     fn raw_slots(&self) -> Option<sys::dk_slots> {
         let given = self.read_slots.or(self.write_slots).or(self.fresh).is_some();
-        (given || self.first_valid != 0).then(|| sys::dk_slots {
+        (given || self.first_valid_slot != 0).then(|| sys::dk_slots {
             read: input(&self.read_slots),
             write: input(&self.write_slots),
             fresh: input(&self.fresh),
-            first_valid: self.first_valid,
+            first_valid: self.first_valid_slot,
             ..Default::default()
         })
     }
@@ -157,10 +138,10 @@ impl<'a> Mixer<'a> {
             qk_eps: None,
             eps: None,
             weight_shift: 0.0,
-            decay: Decay::Log,
-            gate: Gate::Activated,
-            tiled_heads: false,
-            sigmoid_norm_gate: false,
+            decay_form: DecayForm::Log,
+            gate_form: GateForm::Activated,
+            head_order: HeadOrder::Grouped,
+            norm_gate: NormGate::Silu,
         }
     }
 
@@ -192,11 +173,7 @@ impl<'a> Mixer<'a> {
         let pools = pools.as_deref();
         let slots = pools.and_then(Pools::raw_slots);
         let checkpoints = pools.and_then(Pools::raw_checkpoints);
-        let (decay_form, lower_bound) = match self.decay {
-            Decay::Log => (sys::DK_DECAY_LOG, 0.0),
-            Decay::Softplus => (sys::DK_DECAY_SOFTPLUS, 0.0),
-            Decay::Bounded(bound) => (sys::DK_DECAY_BOUNDED, bound),
-        };
+        let (decay_form, lower_bound) = self.decay_form.raw();
         let args = sys::dk_mixer_args {
             qkv: &tokens.qkv.0,
             z: &tokens.z.0,
@@ -223,14 +200,10 @@ impl<'a> Mixer<'a> {
             weight_shift: self.weight_shift,
             lower_bound,
             decay_form,
-            gate_form: self.gate as i32,
-            state_layout: pools.map_or(sys::DK_STATE_KV, Pools::layout),
-            head_order: self.head_order(),
-            norm_gate: choose(
-                self.sigmoid_norm_gate,
-                sys::DK_NORM_GATE_SIGMOID,
-                sys::DK_NORM_GATE_SILU,
-            ),
+            gate_form: self.gate_form as i32,
+            state_layout: pools.map_or(StateLayout::Kv, |pools| pools.state_layout) as i32,
+            head_order: self.head_order as i32,
+            norm_gate: self.norm_gate as i32,
             ..Default::default()
         };
         // SAFETY: every view is borrowed and in bounds, and the library checks the host's indices.
@@ -256,8 +229,8 @@ impl<'a> Mixer<'a> {
             journal: pools.raw_journal(),
             rejected: input(&pools.rejected),
             decay_per_channel: decay_per_channel.into(),
-            state_layout: pools.layout(),
-            head_order: self.head_order(),
+            state_layout: pools.state_layout as i32,
+            head_order: self.head_order as i32,
             ..Default::default()
         };
         // SAFETY: as in `run`.
@@ -266,12 +239,4 @@ impl<'a> Mixer<'a> {
             |call, plan| unsafe { sys::dk_mixer_commit_plan(&args, call, plan) },
         )
     }
-
-    fn head_order(&self) -> i32 {
-        choose(self.tiled_heads, sys::DK_HEADS_TILED, sys::DK_HEADS_GROUPED)
-    }
-}
-
-fn choose(condition: bool, if_true: i32, if_false: i32) -> i32 {
-    [if_false, if_true][usize::from(condition)]
 }

@@ -3,7 +3,7 @@
 use crate::{error::check, sys, Context, Result};
 use std::ptr;
 
-/// The states of sequences that advance together. [`Layer::state`](crate::Layer::state) makes one.
+/// The states of sequences that advance together, from [`make_state`](crate::Layer::make_state).
 #[derive(Debug)]
 pub struct State(pub(crate) *mut sys::dk_state);
 

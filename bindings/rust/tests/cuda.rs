@@ -46,16 +46,8 @@ fn build(device: Device) -> Result<Layer> {
         dt_bias: Tensor::new(&[0.5f32], &[1])?,
         norm_weight: Tensor::new(&norm, &[SIZE])?,
     };
-    let config = LayerConfig {
-        hidden_size: HIDDEN,
-        key_heads: 1,
-        value_heads: 1,
-        key_dim: SIZE,
-        value_dim: SIZE,
-        conv_width: 4,
-        device,
-        ..Default::default()
-    };
+    let mut config = LayerConfig::new(HIDDEN, 1, 1, SIZE, SIZE, 4);
+    config.device = device;
     Layer::new(&config, &weights)
 }
 
@@ -79,7 +71,7 @@ fn a_layer_prefills_decodes_and_rolls_back() -> Result<()> {
     let (host, shape) = (build(Device::Cpu)?, [1, TOKENS, HIDDEN]);
     host.forward(
         &mut Context::default().with_backend("reference")?,
-        &mut host.state(1)?,
+        &mut host.make_state(1)?,
         &Tensor::new(&x, &shape)?,
         &mut TensorMut::new(&mut expected, &shape)?,
     )?;
@@ -95,7 +87,7 @@ fn a_layer_prefills_decodes_and_rolls_back() -> Result<()> {
     let lend = |workspace: &Buffer<u32>, bytes| unsafe {
         Context::cuda(stream, workspace.address().cast(), bytes, ptr::null_mut())
     };
-    let (mut state, last) = (layer.state(1)?, (TOKENS - 1) * HIDDEN);
+    let (mut state, last) = (layer.make_state(1)?, (TOKENS - 1) * HIDDEN);
     let small = Buffer::zeros(&[1]);
     let mut context = lend(&small, 4);
     let refusal = forward(&mut context, &mut state, &x[..last]).unwrap_err();

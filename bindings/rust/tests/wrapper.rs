@@ -68,11 +68,10 @@ fn a_commit_and_a_checkpoint_hold_the_states_of_a_prefix() -> Result<()> {
     assert_close(&committed, &expected);
 
     let mut prefill = pools(&mut whole)?;
-    prefill.checkpoints = Some(Checkpoints {
-        positions: Tensor::new(&[2i32], &[1, 1])?,
-        slots: Tensor::new(&[0i32], &[1, 1])?,
-        pools: Some(split(&mut saved)?),
-    });
+    let mut checkpoints =
+        Checkpoints::new(Tensor::new(&[2i32], &[1, 1])?, Tensor::new(&[0i32], &[1, 1])?);
+    checkpoints.pools = Some(split(&mut saved)?);
+    prefill.checkpoints = Some(checkpoints);
     mix(&mixer, 5, &mut prefill)?;
     assert_close(&saved, &expected);
     Ok(())
@@ -108,15 +107,7 @@ fn a_layer_is_its_projections_around_the_mixer_and_resumes_from_a_snapshot() -> 
         dt_bias: Tensor::new(&[0.5f64], &[1])?,
         norm_weight: Tensor::new(&[0.7f64, 1.2], &[2])?,
     };
-    let config = LayerConfig {
-        hidden_size: 3,
-        key_heads: 1,
-        value_heads: 1,
-        key_dim: 2,
-        value_dim: 2,
-        conv_width: 2,
-        ..Default::default()
-    };
+    let config = LayerConfig::new(3, 1, 1, 2, 2, 2);
     let context = &mut Context::default();
 
     let multiply = |x: &[f64], w: &[f64], size| -> Vec<f64> {
@@ -129,7 +120,7 @@ fn a_layer_is_its_projections_around_the_mixer_and_resumes_from_a_snapshot() -> 
     let tokens = Tokens::new(columns(0, 6)?, z, columns(8, 1)?, columns(9, 1)?);
     let mut mixer = Mixer::new(weights.conv_weight, 1);
     (mixer.a_log, mixer.dt_bias) = (Some(weights.a_log), Some(weights.dt_bias));
-    (mixer.decay, mixer.gate) = (Decay::Softplus, Gate::Sigmoid);
+    (mixer.decay_form, mixer.gate_form) = (DecayForm::Softplus, GateForm::Sigmoid);
     mixer.norm_weight = Some(weights.norm_weight);
     mixer.run(context, &tokens, &mut TensorMut::new(&mut mixed, &[1, 4, 1, 2])?, None)?;
     let expected = multiply(&mixed, &out, 2);
@@ -141,7 +132,7 @@ fn a_layer_is_its_projections_around_the_mixer_and_resumes_from_a_snapshot() -> 
         layer.forward(&mut Context::default(), state, &x, &mut view)?;
         Ok(y)
     };
-    let mut state = layer.state(1)?;
+    let mut state = layer.make_state(1)?;
     assert_close(&forward(&mut state, &x[..9])?, &expected[..9]);
     let snapshot = state.snapshot(context)?;
     forward(&mut state, &x[..6])?;
