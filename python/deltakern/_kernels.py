@@ -3,13 +3,15 @@
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from deltakern import _native
 from deltakern._errors import LaunchError, Planned
 
 
-class Kernel(NamedTuple):
+@dataclass(frozen=True)
+class Kernel:
     op: str
     name: str
     backend: str
@@ -18,7 +20,8 @@ class Kernel(NamedTuple):
     dispatch_ns: int  # Host time inside those calls.
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True)
+class Plan:
     op: str
     kernel: str
     workspace_bytes: int

@@ -2,27 +2,30 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from deltakern import _native
 
 Value = TypeVar("Value")
 
 
-class Backend(NamedTuple):
+@dataclass(frozen=True)
+class Backend:
     name: str
     available: bool
     active: bool  # Available, and allowed by the request.
     reason: str  # Why it is unavailable, or what it runs on.
 
 
-class Status(NamedTuple):
+@dataclass(frozen=True)
+class Status:
     requested: str
     backends: dict[str, Backend]
     unavailable_kernels: dict[str, str]  # "op.kernel": why it cannot run here, or was disabled.
 
 
-class _Request(Generic[Value]):
+class Request(Generic[Value]):
     """Remembers what was asked for, as the library only tells what came of it."""
 
     def __init__(self, apply: Callable[[Value | None], None]) -> None:
@@ -52,11 +55,11 @@ def _check_type(name: str, value: object, kind: type, *, optional: bool = False)
         raise TypeError(f"{name}: expected {expected}, got {value!r}")
 
 
-_backend = _Request[str](
+_backend = Request[str](
     lambda name: _native.reset_backend() if name is None else _native.set_backend(name)
 )
-_strict = _Request[bool](lambda strict: _native.set_strict(-1 if strict is None else int(strict)))
-_threads = _Request[int](lambda threads: _native.set_num_threads(threads or 0))
+_strict = Request[bool](lambda strict: _native.set_strict(-1 if strict is None else int(strict)))
+_threads = Request[int](lambda threads: _native.set_num_threads(threads or 0))
 
 
 def status() -> Status:

@@ -97,10 +97,10 @@ def test_a_layer_decodes_as_transformers_does(tmp_path):
     x = torch.randn(2, 4, 64)
     with torch.no_grad():
         expected = model.model.layers[0].linear_attn(x).numpy()
-    layer = webgpu.Layer(tmp_path, 0)
-    state = webgpu.State(layer, 2)
+    layer = webgpu.GatedDeltaLayer.load(tmp_path, 0)
+    state = layer.make_state(2)
     prompt = layer(webgpu.array(x[:, :3].numpy()), state).numpy()
-    snapshot = state.snapshot()
+    snapshot = state.copy()
     state.reset()
     state.restore(snapshot)
     step = layer(webgpu.array(x[:, 3:].numpy()), state).numpy()

@@ -9,6 +9,8 @@ import deltakern
 from deltakern.cli.errors import UsageError, require
 from deltakern.cli.options import build_parser
 
+__all__ = ["main"]
+
 _EXTRAS = {"check": ("torch", "torch"), "generate": ("transformers", "torch", "transformers")}
 
 

@@ -9,13 +9,13 @@ from deltakern.webgpu._adapters import (
     use_adapter,
 )
 from deltakern.webgpu._array import Array, array, zeros
-from deltakern.webgpu._layer import Layer, State
+from deltakern.webgpu._layer import GatedDeltaLayer, State
 from deltakern.webgpu._ops import arguments, run
 
 __all__ = [
     "Adapter",
     "Array",
-    "Layer",
+    "GatedDeltaLayer",
     "State",
     "adapter",
     "adapters",

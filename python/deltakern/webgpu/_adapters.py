@@ -1,15 +1,16 @@
 """Lists and chooses adapters, and submits their work."""
 
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from deltakern import _native
-from deltakern._settings import _Request
+from deltakern._settings import Request
 
 _KINDS = ("discrete", "integrated", "other", "software")
 
 
-class Adapter(NamedTuple):
+@dataclass(frozen=True)
+class Adapter:
     """dk_webgpu_adapter_info. The last three count from when the adapter was opened."""
 
     name: str
@@ -25,7 +26,7 @@ class Adapter(NamedTuple):
     submissions: int
 
 
-_choice = _Request[str](
+_choice = Request[str](
     lambda name: (
         _native.webgpu_reset_adapter() if name is None else _native.webgpu_set_adapter(name)
     )

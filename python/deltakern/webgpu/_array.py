@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from deltakern import _native
-from deltakern.webgpu._adapters import adapter
+from deltakern.webgpu._adapters import adapter as chosen_adapter
 
 # Each dtype's DLPack code, and the NumPy dtype that holds its bits.
 _DTYPES = {
@@ -142,19 +142,19 @@ class Array:
             raise ValueError(f"{name}: expected a dense array, got strides {self.strides}")
 
 
-def zeros(shape: Sequence[int], dtype: str = "float32", *, on: int | None = None) -> Array:
-    """`on` is an adapter's index, by default the chosen one's."""
+def zeros(shape: Sequence[int], dtype: str = "float32", *, adapter: int | None = None) -> Array:
+    """`adapter` is an index, by default the chosen one's."""
     sizes = tuple(map(operator.index, shape))
     if min(sizes, default=0) < 0:
         raise ValueError(f"shape: expected sizes of 0 or more, got {sizes}")
     size = math.prod(sizes) * _storage_of(dtype).itemsize
-    buffer = _Buffer(size, adapter() if on is None else on)
+    buffer = _Buffer(size, chosen_adapter() if adapter is None else adapter)
     return Array(buffer, dtype, sizes, _dense_strides(sizes))
 
 
-def array(values: ArrayLike, dtype: str | None = None, *, on: int | None = None) -> Array:
+def array(values: ArrayLike, dtype: str | None = None, *, adapter: int | None = None) -> Array:
     """Uploads `values`, converted to `dtype` if one is given."""
     host = np.asarray(values)
-    result = zeros(host.shape, dtype or host.dtype.name, on=on)
+    result = zeros(host.shape, dtype or host.dtype.name, adapter=adapter)
     result.assign(host)
     return result

@@ -13,7 +13,7 @@ _workspaces: dict[int, Array] = {}
 def _workspace(like: Array, size: int) -> Array:
     kept = _workspaces.get(like.adapter)
     if kept is None or kept.nbytes < size:
-        kept = _workspaces[like.adapter] = zeros([size // 4 + 1], on=like.adapter)
+        kept = _workspaces[like.adapter] = zeros([size // 4 + 1], adapter=like.adapter)
     return kept
 
 
