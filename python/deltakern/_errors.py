@@ -30,6 +30,12 @@ class Planned(BaseException):
     """Ends a call under `explain`, with (op, kernel, workspace bytes, declined) as its `args`."""
 
 
+def refuse_new_pool(op: str) -> None:
+    raise ValueError(
+        f"{op}: final_state: expected the pool to write or False beside slots, got True"
+    )
+
+
 def warn_fallback(message: str) -> None:
     """Warns at the nearest caller outside this package and autograd."""
     level = 1

@@ -1,6 +1,23 @@
 """What the front ends check of the block index's calls, as the library is not told of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any
+
+
+def require_count(op: str, name: str, value: Any, symbolic: type = int) -> None:
+    """For an option that shapes a result, which is made before the library sees the call."""
+    if not isinstance(value, (int, Integral, symbolic)):
+        raise TypeError(f"{op}: {name}: expected an integer, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{op}: {name}: expected 1 or more, got {value}")
+
+
+def count_slots(
+    top_k: int, blocks: int, strict: bool, lesser: Callable[[int, int], int] = min
+) -> int:
+    """With `strict` the centroids do not bound the choice, as a query's own block needs none."""
+    return top_k if strict else lesser(top_k, blocks)
 
 
 def refuse_new_table() -> None:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from deltakern._errors import REFUSALS, respell
-from deltakern.compat._adapt import require
+from deltakern.compat._checks import require
 from deltakern.torch import causal_conv1d
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update", "causal_conv1d_varlen_states"]

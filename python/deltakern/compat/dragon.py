@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from deltakern._errors import REFUSALS, respell
-from deltakern.compat._adapt import dense_rows, require, require_shape
+from deltakern.compat._checks import require, require_shape
 from deltakern.torch import linear_attention
+from deltakern.torch._dense_rows import dense_rows
 
 __all__ = ["recurrent_attention"]
 

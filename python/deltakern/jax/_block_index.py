@@ -7,7 +7,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from deltakern._index_checks import check_penalty, check_slots, refuse_new_table
+from deltakern._index_checks import (
+    check_penalty,
+    check_slots,
+    count_slots,
+    refuse_new_table,
+    require_count,
+)
 from deltakern._spellings import CENTROIDS_SPELLINGS, SUPERPOSITION_SPELLINGS, TOPK_SPELLINGS
 from deltakern.jax._call import Call, Outline, outline, wide_dtype
 from deltakern.jax._operation import Operation
@@ -39,15 +45,6 @@ _SUPERPOSITION = Operation(
 )
 
 
-def _count(op: str, name: str, value: object) -> int:
-    """An option that shapes a result, which is outlined before the library sees the call."""
-    if not isinstance(value, Integral):
-        raise TypeError(f"{op}: {name}: expected a static integer, got {value!r}")
-    if int(value) < 1:
-        raise ValueError(f"{op}: {name}: expected 1 or more, got {value}")
-    return int(value)
-
-
 def block_centroids(
     keys: Array,
     block_size: int = 64,
@@ -70,7 +67,8 @@ def block_centroids(
         `out` with the blocks of `keys` put in, or else [B, ceil(T / block_size), D]; and the state
         or None.
     """
-    size = _count(_CENTROIDS.name, "block_size", block_size)
+    require_count(_CENTROIDS.name, "block_size", block_size)
+    size = int(block_size)
     inputs = _CENTROIDS.arrays("keys", keys=keys, offsets=offsets, initial_state=initial_state)
     if out is None and (offsets is not None or (isinstance(offset, Integral) and offset)):
         refuse_new_table()
@@ -114,18 +112,18 @@ def block_topk(
         The indices, [B, T, K] in JAX's default integer dtype, or the indices and the scores if
         those are asked for.
     """
-    slots = _count(_TOPK.name, "top_k", top_k)
+    require_count(_TOPK.name, "top_k", top_k)
     check_penalty(distance_penalty)
     inputs = _TOPK.arrays("q centroids", q=q, centroids=centroids, offsets=offsets)
     q, centroids = inputs["q"], inputs["centroids"]
     indices = table = None
     if q.ndim == centroids.ndim == 3:
-        slots = slots if strict else min(slots, centroids.shape[1])
+        slots = count_slots(int(top_k), centroids.shape[1], strict)
         indices = Outline((*q.shape[:2], slots), np.dtype(jax.dtypes.canonicalize_dtype(int)))
         table = Outline((*q.shape[:2], centroids.shape[1]), wide_dtype(q))
     chosen = _TOPK.output(out, indices)
     if indices and chosen is not None:
-        check_slots(chosen.shape, slots)
+        check_slots(chosen.shape, indices.shape[2])
     # fmt: off
     options = {
         "block_size": block_size, "offset": offset, "distance_penalty": distance_penalty,

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from deltakern import _native
-from deltakern._errors import Planned
+from deltakern._errors import Planned, refuse_new_pool
 from deltakern._spellings import SPELLINGS
 from deltakern.jax._call import (
     GRAD,
@@ -138,10 +138,7 @@ class Operation:
 
     def final_state(self, given: object, inputs: Arrays, new: Outline | None) -> Target:
         if given is True and ("read_slots" in inputs or "write_slots" in inputs):
-            raise ValueError(
-                f"{self.name}: final_state: expected the pool to write or False beside slots, "
-                "got True"
-            )
+            refuse_new_pool(self.name)
         return self.target("final_state", given, new)
 
     def _option(self, name: str, value: object) -> object:

@@ -1,11 +1,11 @@
 """The centroids of blocks of keys."""
 
-from torch import Tensor
+from torch import SymInt, Tensor
 
-from deltakern._index_checks import refuse_new_table
+from deltakern._index_checks import refuse_new_table, require_count
 from deltakern._spellings import CENTROIDS_SPELLINGS
 from deltakern.torch._backward import Backward
-from deltakern.torch._native_op import Tensors, require_count, wide_dtype
+from deltakern.torch._native_op import Tensors, wide_dtype
 from deltakern.torch._operation import Operation
 
 
@@ -76,7 +76,7 @@ def block_centroids(
     Returns:
         `out`, or else [B, ceil(T / block_size), D] in the dtype of keys; and the state or None.
     """
-    require_count(_OPERATION.name, "block_size", block_size)
+    require_count(_OPERATION.name, "block_size", block_size, SymInt)
     if out is None and (offset != 0 or offsets is not None):
         refuse_new_table()
     new = (out is None, final_state is True)

@@ -1,27 +1,21 @@
 """The choice of blocks for each query."""
 
-from typing import Literal, cast, overload
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
-from deltakern._index_checks import check_penalty, check_slots
+from deltakern._index_checks import check_penalty, check_slots, count_slots, require_count
 from deltakern._spellings import TOPK_SPELLINGS
 from deltakern.torch._native_op import (
     Flags,
     Options,
     Results,
     Tensors,
-    require_count,
     wide_dtype,
     with_huge_pages,
 )
 from deltakern.torch._operation import BackwardChoice, Operation
-
-
-def _count_slots(centroids: Tensor, top_k: int, strict: bool) -> int:
-    # In strict mode the centroids do not bound the choice, as a query's own block needs none.
-    return top_k if strict else cast(int, torch.sym_min(top_k, centroids.shape[1]))
 
 
 def _new_indices(
@@ -29,7 +23,7 @@ def _new_indices(
 ) -> Tensor | None:
     if q is None or centroids is None or q.ndim != 3 or centroids.ndim != 3:
         return None
-    shape = (*q.shape[:2], _count_slots(centroids, top_k, strict))
+    shape = (*q.shape[:2], count_slots(top_k, centroids.shape[1], strict, torch.sym_min))
     return with_huge_pages(q.new_empty(shape, dtype=torch.int64))
 
 
@@ -162,10 +156,10 @@ def block_topk(
     Returns:
         The indices, [B, T, K] in int64, or the indices and the scores if those are asked for.
     """
-    require_count(_OPERATION.name, "top_k", top_k)
+    require_count(_OPERATION.name, "top_k", top_k, torch.SymInt)
     check_penalty(distance_penalty)
     if isinstance(out, Tensor) and isinstance(centroids, Tensor) and centroids.ndim == 3:
-        check_slots(out.shape, _count_slots(centroids, top_k, strict))
+        check_slots(out.shape, count_slots(top_k, centroids.shape[1], strict, torch.sym_min))
     if scores is False:
         q, centroids = _constant(q), _constant(centroids)
     options = (top_k, block_size, offset, distance_penalty, scale, strict, fill_future)

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from deltakern._errors import refuse_new_pool
 from deltakern.torch._backward import Backward, without
 from deltakern.torch._native_op import (
     Flags,
@@ -10,7 +11,6 @@ from deltakern.torch._native_op import (
     Tensors,
     count_sequences,
     new_in_same_order,
-    refuse_new_pool,
 )
 from deltakern.torch._operation import BackwardChoice, Operation
 

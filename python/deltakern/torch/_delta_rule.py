@@ -4,8 +4,9 @@ from typing import Literal
 
 from torch import Tensor
 
+from deltakern._errors import refuse_new_pool
 from deltakern.torch._backward import Backward
-from deltakern.torch._native_op import count_sequences, new_dense, refuse_new_pool, wide_dtype
+from deltakern.torch._native_op import count_sequences, new_dense, wide_dtype
 from deltakern.torch._operation import Operation
 
 

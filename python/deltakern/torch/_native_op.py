@@ -9,7 +9,6 @@ A call travels as four tuples, in the order that bindings/common/ops.cpp reads t
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -109,19 +108,5 @@ def wide_dtype(tokens: Tensor) -> torch.dtype:
     return torch.float64 if tokens.dtype == torch.float64 else torch.float32
 
 
-def require_count(op: str, name: str, value: int) -> None:
-    """For an option that shapes a result, which is made before the library sees the call."""
-    if not isinstance(value, (int, Integral, torch.SymInt)):
-        raise TypeError(f"{op}: {name}: expected an integer, got {value!r}")
-    if value < 1:
-        raise ValueError(f"{op}: {name}: expected 1 or more, got {value}")
-
-
 def count_sequences(tokens: Tensor, cu_seqlens: Tensor | None) -> int:
     return tokens.shape[0] if cu_seqlens is None else max(cu_seqlens.numel() - 1, 0)
-
-
-def refuse_new_pool(op: str) -> None:
-    raise ValueError(
-        f"{op}: final_state: expected the pool to write or False beside slots, got True"
-    )

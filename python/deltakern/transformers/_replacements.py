@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deltakern.compat._adapt import dense_rows
 from deltakern.torch import causal_conv1d, delta_rule, gated_rms_norm
+from deltakern.torch._dense_rows import dense_rows
 from deltakern.transformers import _packing
 
 _FUSED_ACTIVATIONS = (None, "silu", "swish", "relu")

@@ -1,17 +1,8 @@
 """The problems that `check` and `bench` pose, as plain data."""
 
 from deltakern.cli.cases._attention import AttentionCase, CentroidsCase, SuperpositionCase, TopkCase
-from deltakern.cli.cases._delta import (
-    CommitCase,
-    ConvCase,
-    DeltaRuleCase,
-    LayerCase,
-    MixerCase,
-    NormCase,
-    ProjectionCase,
-    Rule,
-    SummaryCase,
-)
+from deltakern.cli.cases._delta import CommitCase, DeltaRuleCase, MixerCase, Rule, SummaryCase
+from deltakern.cli.cases._layer import ConvCase, LayerCase, NormCase, ProjectionCase
 from deltakern.cli.cases._passes import DECAYS, ELEMENT_BYTES
 
 __all__ = [

@@ -6,7 +6,7 @@ from torch import Tensor
 
 import deltakern.torch as native
 from deltakern._errors import REFUSALS, respell
-from deltakern.compat._adapt import refuse_keywords, require
+from deltakern.compat._checks import refuse_keywords, require
 from deltakern.compat.fla._options import refuse_context_parallelism
 
 _UPDATE_NAMES = {

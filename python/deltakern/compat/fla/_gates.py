@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from deltakern.compat._adapt import require
+from deltakern.compat._checks import require
 
 _LINEAR_BELOW = -40  # There log(softplus(x)) is x, to float64's last digit.
 _LARGEST_LOG = 80  # exp() of it fits float32, so that no gradient is 0 * inf.

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from deltakern._errors import REFUSALS, respell
-from deltakern.compat._adapt import dense_rows, require
+from deltakern.compat._checks import require
 from deltakern.torch import gated_rms_norm
+from deltakern.torch._dense_rows import dense_rows
 
 _ACTIVATIONS = ("swish", "silu", "sigmoid")
 _MOST_AXES = 4  # That the op takes.

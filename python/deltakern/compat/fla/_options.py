@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from deltakern.compat._adapt import refuse_keywords
+from deltakern.compat._checks import refuse_keywords
 
 Arguments = dict[str, Any]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from deltakern._errors import REFUSALS, respell
-from deltakern.compat._adapt import dense_rows, require
+from deltakern.compat._checks import require
 from deltakern.compat.fla._gates import log_decay
 from deltakern.compat.fla._history import intermediate_states
 from deltakern.compat.fla._options import (
@@ -22,6 +22,7 @@ from deltakern.compat.fla._options import (
     state_arguments,
 )
 from deltakern.torch import delta_rule
+from deltakern.torch._dense_rows import dense_rows
 
 Result = tuple[Tensor, Tensor | None] | tuple[Tensor, Tensor | None, Tensor]
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deltakern.compat._adapt import refuse_keywords, require
+from deltakern.compat._checks import refuse_keywords, require
 from deltakern.compat.fla._conv import causal_conv1d, causal_conv1d_update
 
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from deltakern._errors import REFUSALS, respell
-from deltakern.compat._adapt import dense_rows, require, require_shape
+from deltakern.compat._checks import require, require_shape
 from deltakern.torch import delta_rule
+from deltakern.torch._dense_rows import dense_rows
 
 
 def dgda_prefill(

@@ -86,9 +86,9 @@ class Layout:
         if not self._traced:
             return out, states
         factor = jnp.where(self._is_valid(out), 1, jnp.nan)
-        return out * factor.astype(out.dtype), None if states is None else states * factor.astype(
-            states.dtype
-        )
+        if states is not None:
+            states = states * factor.astype(states.dtype)
+        return out * factor.astype(out.dtype), states
 
     def _is_valid(self, tokens: Array) -> Array:
         return self._rising & ((self.lengths >= 0) & (self.lengths <= tokens.shape[1])).all()
