@@ -11,6 +11,7 @@ namespace dk::linear_attention::wide {
 namespace {
 
 constexpr int kThreads = (kWorkingWarps + 4) * cuda::kWarpSize;
+constexpr int kWorkingThreads = kWorkingWarps * cuda::kWarpSize;
 constexpr int kPlanningWarp = kWorkingWarps + 3;
 
 using Mma = cuda::WarpgroupMma;
@@ -39,11 +40,6 @@ __device__ __forceinline__ void start_step(cuda::Accumulator<kColumns>& sums, ui
   }
 }
 
-__device__ __forceinline__ void arrive_as_warp(cuda::Barrier& barrier) {
-  __syncwarp();
-  if (cuda::lane_index() == 0) barrier.arrive();
-}
-
 // A warp's 16 rows of each tile.
 template <class Build>
 class Worker {
@@ -61,8 +57,7 @@ class Worker {
         turn_(group_ ^ 1U) {}
 
   __device__ __forceinline__ void run() {
-    const auto arrive = [](cuda::Barrier& barrier) { arrive_as_warp(barrier); };
-    for_tasks(p_, shared_, arrive, [&](const Task& task) {
+    for_tasks(p_, shared_, [&](const Task& task) {
       const bool has_rows = task.target.rows > static_cast<int>(group_) * kSide;
       bool started = false;
 #pragma unroll 1
@@ -121,11 +116,11 @@ class Worker {
       for (; steps > 1; --steps) {
         const int next = start(true);
         Mma::wait<1>();
-        arrive_as_warp(shared_.empty[running]);
+        shared_.empty[running].arrive();
         running = next;
       }
       Mma::wait<0>(totals_);
-      arrive_as_warp(shared_.empty[running]);
+      shared_.empty[running].arrive();
     }
   }
 
@@ -166,11 +161,11 @@ class Worker {
   }
 
   __device__ __forceinline__ void end_turn() {
-    if constexpr (Build::kFine) arrive_as_warp(shared_.turns[group_ ^ 1U]);
+    if constexpr (Build::kFine) shared_.turns[group_ ^ 1U].arrive();
   }
 
   __device__ __forceinline__ void release_stage() {
-    arrive_as_warp(shared_.empty[cursor_.stage]);
+    shared_.empty[cursor_.stage].arrive();
     cursor_.advance();
   }
 
@@ -250,11 +245,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (cuda::lane_index() == 0) {
     if (warp < kMostStages) {
       shared.full[warp].init(Build::kLoadingWarps);
-      shared.empty[warp].init(kWorkingWarps);
+      shared.empty[warp].init(kWorkingThreads);
     } else if (warp < kWorkingWarps) {
-      shared.planned[warp % 2].init(1);
-      shared.done[warp % 2].init(kWorkingWarps + Build::kLoadingWarps);
-      shared.turns[warp % 2].init(kWorkingWarps / 2);
+      shared.planned[warp % 2].init(cuda::kWarpSize);
+      shared.done[warp % 2].init(kWorkingThreads + Build::kLoadingWarps);
+      shared.turns[warp % 2].init(kWorkingThreads / 2);
     } else if (warp < kWorkingWarps + 2) {
       cuda::prefetch_map(maps.sides[warp % 2][0]);
     } else if (whole_pieces) {

@@ -86,7 +86,7 @@ __device__ __forceinline__ void load_steps(const Job& job, const Program& progra
         rows -= is_band ? 0 : kPanelColumns;
       }
       cuda::hold_for_copies(loaded);
-      arrive_as_warp(loaded);
+      loaded.arrive();
     }
   });
   cuda::wait_for_copies();
@@ -136,14 +136,14 @@ __device__ __forceinline__ void plan_steps(const Job& job, const Program& progra
       shared.done[planner].wait(cursor.parity ^ 1U);
       if (lane == 0) stage.step = step;
       stage.decays.template set<Program::kMasks>(edges, last, step.reverse);
-      arrive_as_warp(shared.planned[planner]);
+      shared.planned[planner].arrive();
     }
     cursor.advance();
   });
   if (cursor.index != planner) return;
   shared.done[planner].wait(cursor.parity ^ 1U);
   if (lane == 0) stage.step.kind = Step::kEnd;
-  arrive_as_warp(shared.planned[planner]);
+  shared.planned[planner].arrive();
 }
 
 }  // namespace dk::linear_attention::chunked

@@ -24,19 +24,19 @@ template <class Platform, class Program>
 __global__ void __launch_bounds__(kThreads<Platform>, Platform::kBlocksPerMultiprocessor)
     chunked_kernel(const __grid_constant__ Job job, const __grid_constant__ Program program,
                    const __grid_constant__ typename Platform::Maps maps) {
-  constexpr int kWorkers = Shared<Platform>::kWorkers;
+  constexpr int kWorkerThreads = Shared<Platform>::kWorkers * cuda::kWarpSize;
   auto& shared = *cuda::dynamic_shared<Shared<Platform>>();
   const auto thread = static_cast<int>(threadIdx.x);
   maps.prefetch(job, thread - cuda::kWarpSize);
   if (thread < Platform::kRingPanels) {
-    shared.loaded[thread].init(1);
-    shared.released[thread].init(kWorkers);
+    shared.loaded[thread].init(cuda::kWarpSize);
+    shared.released[thread].init(kWorkerThreads);
   }
   if (thread < kPlanners) {
-    shared.planned[thread].init(1);
-    shared.done[thread].init(kWorkers);
+    shared.planned[thread].init(cuda::kWarpSize);
+    shared.done[thread].init(kWorkerThreads);
   }
-  if (thread == 0) shared.workers.init(kWorkers);
+  if (thread == 0) shared.workers.init(kWorkerThreads);
   Platform::Mma::publish_tiles();
   __syncthreads();
   cuda::wait_for_previous_grid();

@@ -60,6 +60,7 @@ struct Shared {
   cuda::SharedTile<BFloat16, kTokens, kTokens> scratch;
   Stage<kTokens> stages[kPlanners];
   float sums[(kWorkers + 4) * kTokens];  // For the decay's gradient
+  // Every lane arrives and waits for itself. racecheck can follow no other order.
   cuda::Barrier loaded[Platform::kRingPanels], released[Platform::kRingPanels];
   cuda::Barrier planned[kPlanners], done[kPlanners];
   cuda::Barrier workers;
@@ -71,17 +72,11 @@ struct Cursor {
   int index = 0;
   uint32_t parity = 0;
 
-  __device__ __forceinline__ void advance(int places = 1) {
-    index += places;
-    const bool wraps = index >= kSize;
+  __device__ __forceinline__ void advance() {
+    const bool wraps = ++index == kSize;
     parity ^= wraps ? 1 : 0;
-    index -= wraps ? kSize : 0;
+    index = wraps ? 0 : index;
   }
 };
-
-__device__ __forceinline__ void arrive_as_warp(cuda::Barrier& barrier) {
-  __syncwarp();
-  if (cuda::lane_index() == 0) barrier.arrive();
-}
 
 }  // namespace dk::linear_attention::chunked

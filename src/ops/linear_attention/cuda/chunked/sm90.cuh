@@ -71,8 +71,9 @@ struct Hopper {
       at.channel += is_band ? kPanelColumns : 0;
       at.token += is_band ? 0 : kPanelColumns;
       cuda::load_box(&boxes[1], maps.of[source], at, loaded);
+    } else {
+      loaded.arrive();
     }
-    __syncwarp();  // No lane may fall a lap of the ring behind.
     return true;
   }
 };

@@ -25,9 +25,9 @@ struct Panels {
   }
 
   __device__ __forceinline__ void release(int begin, int end) const {
-    const int i = begin + cuda::lane_index();
-    __syncwarp();
-    if (i < end) cuda::dynamic_shared<Shared<Platform>>()->released[slot(i)].arrive();
+    auto& shared = *cuda::dynamic_shared<Shared<Platform>>();
+#pragma unroll 1
+    for (int i = begin; i < end; ++i) shared.released[slot(i)].arrive();
   }
 
   __device__ __forceinline__ void release() const { release(0, count); }
@@ -53,23 +53,22 @@ class Workbench {
     return reinterpret_cast<Panel<kTokens>*>(&shared().scratch)[index];
   }
 
-  // Waits for the next panels: pairs of the queries and the keys, then others. Each lane watches
-  // one, since every look at a barrier takes a trip to shared memory.
+  // Waits for the next panels: pairs of the queries and the keys, then others.
   __device__ __forceinline__ Panels<Platform> acquire(const Step& step, int pairs, int others) {
     const int pair = job.p.key_is_query ? 1 : 2;
     const Panels<Platform> panels = {cursor_.index, pairs * pair + others, pair};
-    Cursor<Platform::kRingPanels> own = cursor_;
-    own.advance(lesser(cuda::lane_index(), panels.count - 1));
     const bool is_short = step.rows < kTokens;
-    shared().loaded[own.index].wait(own.parity);
+#pragma unroll 1
+    for (int i = 0; i < panels.count; ++i, cursor_.advance()) {
+      shared().loaded[cursor_.index].wait(cursor_.parity);
+    }
     __syncwarp();
-    cursor_.advance(panels.count);
     if (is_short) Mma::publish_tiles();  // TMA did not load them.
     return panels;
   }
 
   // The halves of a barrier over the workers.
-  static __device__ __forceinline__ void arrive() { arrive_as_warp(shared().workers); }
+  static __device__ __forceinline__ void arrive() { shared().workers.arrive(); }
   __device__ __forceinline__ void wait_for_workers() {
     shared().workers.wait(parity_);
     parity_ ^= 1U;
@@ -159,7 +158,7 @@ class Steps {
     Stage<Platform::kTokens>& current = stage();
     const bool is_last = cuda::uniform(current.step.is_last ? 1 : 0) != 0;
     function(current.step, current.decays);
-    arrive_as_warp(cuda::dynamic_shared<Shared<Platform>>()->done[cursor_.index]);
+    cuda::dynamic_shared<Shared<Platform>>()->done[cursor_.index].arrive();
     cursor_.advance();
     return is_last;
   }

@@ -91,22 +91,20 @@ __device__ __forceinline__ void plan_tasks(const Product& p, Shared& shared) {
         task.sides[1][n] = job.first_square(p.terms[n], 1, depth);
       }
     }
-    __syncwarp();
-    if (lane == 0) shared.planned[batch % 2].arrive();
+    shared.planned[batch % 2].arrive();
   }
 }
 
-// Calls `function` with each of the block's tasks. `arrive(barrier)` arrives once for the warp.
-template <class Arrive, class Function>
-__device__ __forceinline__ void for_tasks(const Product& p, Shared& shared, Arrive arrive,
-                                          Function function) {
+// Calls `function` with each of the block's tasks.
+template <class Function>
+__device__ __forceinline__ void for_tasks(const Product& p, Shared& shared, Function function) {
   unsigned n = 0;
 #pragma unroll 1
   for (unsigned job = blockIdx.x; job < static_cast<unsigned>(p.jobs); job += gridDim.x, ++n) {
     const unsigned batch = n / kBatchTasks;
     if (n % kBatchTasks == 0) shared.planned[batch % 2].wait(batch / 2 % 2);
     function(shared.tasks[n % (2 * kBatchTasks)]);
-    if (n % kBatchTasks == kBatchTasks - 1) arrive(shared.done[batch % 2]);
+    if (n % kBatchTasks == kBatchTasks - 1) shared.done[batch % 2].arrive();
   }
 }
 
@@ -117,8 +115,7 @@ __device__ __forceinline__ void load_squares(const Product& p, const Maps& maps,
   const int side = lesser(loader, 1);
   const int skipped = (loader - side) * 2 * kSide;
   Cursor<Build> cursor(p);
-  const auto arrive = [](cuda::Barrier& barrier) { barrier.arrive(); };
-  for_tasks(p, shared, arrive, [&](const Task& task) {
+  for_tasks(p, shared, [&](const Task& task) {
     const int rest = (side == 0 ? task.target.rows : task.target.columns) - skipped;
     const int squares = int{rest > 0} + int{rest > kSide};
     const uint32_t bytes = cursor.planes * squares * sizeof(Square);
