@@ -86,6 +86,11 @@ struct alignas(16) Factors {
 
   static __device__ __forceinline__ Factors of(const StepOptions& options, const KeySums& sums) {
     if (!options.normalize_qk) return {options.scale, 1, sums.qk};
+    return normalising(options, sums);
+  }
+
+  static __device__ __forceinline__ Factors normalising(const StepOptions& options,
+                                                        const KeySums& sums) {
     return {options.scale * rsqrtf(sums.qq + options.qk_eps), rsqrtf(sums.kk + options.qk_eps),
             sums.qk};
   }
