@@ -262,5 +262,17 @@ TEST_P(CausalConvRings, AtAnyPosition) {
 
 DK_TEST_EACH_KERNEL(CausalConvRings, "causal_conv");
 
+using CausalConvLargeOutputs = CausalConvConformance;
+
+// The CPU writes these past its caches, but only the rows that start a cache line: here every other.
+TEST_P(CausalConvLargeOutputs, InBothLayouts) {
+  if (on_gpu() || small()) GTEST_SKIP() << "Only the CPU has a path for it, at full size.";
+  for (const Layout layout : kBothLayouts) {
+    check_case({DK_FLOAT32, 2056, 2, layout, layout, {.tokens = 2056}});
+  }
+}
+
+DK_TEST_EACH_KERNEL(CausalConvLargeOutputs, "causal_conv");
+
 }  // namespace
 }  // namespace dk::test

@@ -18,6 +18,7 @@
 
 #include "core/error.h"
 #include "platform/cpu/cores.h"
+#include "platform/cpu/shares.h"
 #include "platform/cpu/tasks.h"
 
 namespace dk::cpu {
@@ -146,6 +147,25 @@ TEST_F(ThreadPool, GivesEachTaskScratchOfItsOwn) {
     });
     EXPECT_EQ(good, 50) << bytes;
   }
+}
+
+TEST_F(ThreadPool, RunsEachTaskOfTheSharesOnce) {
+  for (int64_t count = 0; count < 300; ++count) {
+    std::vector<std::atomic<int>> runs(count);
+    run_tasks_in_shares({}, count, 64, [&](int64_t i, void*) { ++runs[i]; });
+    ASSERT_EQ(std::count(runs.begin(), runs.end(), 1), count);
+  }
+}
+
+TEST_F(ThreadPool, HelpsWithOtherSharesFromTheirFarEnds) {
+  const dk_thread_pool in_turn{sizeof(in_turn), nullptr, 3,
+                               [](void*, int64_t count, void (*task)(void*, int64_t), void* data) {
+                                 for (int64_t i = 0; i < count; ++i) task(data, i);
+                               }};
+  std::vector<int64_t> order;
+  run_tasks_in_shares({.thread_pool = &in_turn}, 8, 64,
+                      [&](int64_t i, void*) { order.push_back(i); });
+  EXPECT_EQ(order, (std::vector<int64_t>{0, 1, 2, 5, 4, 3, 7, 6}));
 }
 
 TEST_F(ThreadPool, FlushesDenormalsOnlyInsideTasks) {

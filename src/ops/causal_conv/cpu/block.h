@@ -24,6 +24,7 @@ class Block : public Stager {
   };
 
   const float* masked_taps(const float* oldest, int64_t stride, int64_t token);
+  [[nodiscard]] int64_t strip_length(int64_t first, int64_t end) const;
   void run_strip(int64_t first, int64_t count, int64_t history);
   void write_state();
 

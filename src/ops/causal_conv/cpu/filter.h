@@ -19,20 +19,21 @@ struct FilterRow {
   int64_t weight_stride;
   const float* residual;  // Optional.
   float* out;
+  bool streams;  // Past the caches. `out` must then start a cache line.
   // Rows of x and y that come later, and are prefetched in step with this one.
   const void* later_input;
   const void* later_output;
   int64_t element_bytes;
 };
 
-template <bool kAlongTokens, int kVectors>
+template <bool kAlongTokens, bool kStreams, int kVectors>
 DK_INLINE void filter_vectors(const FilterRow& row, int64_t first) {
   const auto weight = [&](const float* weights, int v) {
     return kAlongTokens ? broadcast(*weights) : load(weights + first + v * kLanes);
   };
   DK_UNROLL for (int64_t i = 0; i < kVectors * kLanes; i += kCacheLine / 4) {
     prefetch(row.later_input, (first + i) * row.element_bytes);
-    prefetch(row.later_output, (first + i) * row.element_bytes);
+    if (!kStreams) prefetch(row.later_output, (first + i) * row.element_bytes);
   }
   Floats y[kVectors];
   DK_UNROLL for (int v = 0; v < kVectors; ++v) y[v] = weight(row.bias, v);
@@ -53,19 +54,24 @@ DK_INLINE void filter_vectors(const FilterRow& row, int64_t first) {
   if (row.residual != nullptr) {
     DK_UNROLL for (int v = 0; v < kVectors; ++v) y[v] += load(row.residual + first + v * kLanes);
   }
-  DK_UNROLL for (int v = 0; v < kVectors; ++v) store(row.out + first + v * kLanes, y[v]);
+  DK_UNROLL for (int v = 0; v < kVectors; ++v) {
+    float* out = row.out + first + v * kLanes;
+    kStreams ? stream(out, y[v]) : store(out, y[v]);
+  }
 }
 
-// Several vectors share each turn of the loop over taps, so no width needs code of its own.
+// Several vectors share each turn of the loop over taps, so no width needs code of its own. More
+// of them would not leave the silu enough registers.
 template <bool kAlongTokens>
 __attribute__((noinline)) void filter(const FilterRow& arguments) {
-  constexpr int kVectors = 8;
+  constexpr int kVectors = kRegisters / 4;
   const FilterRow row = arguments;  // Local, so that stores cannot alias it.
   int64_t i = 0;
   for (; i + kVectors * kLanes <= row.size; i += kVectors * kLanes) {
-    filter_vectors<kAlongTokens, kVectors>(row, i);
+    row.streams ? filter_vectors<kAlongTokens, true, kVectors>(row, i)
+                : filter_vectors<kAlongTokens, false, kVectors>(row, i);
   }
-  for (; i < row.size; i += kLanes) filter_vectors<kAlongTokens, 1>(row, i);
+  for (; i < row.size; i += kLanes) filter_vectors<kAlongTokens, false, 1>(row, i);
 }
 
 }  // namespace dk::causal_conv::DK_ISA

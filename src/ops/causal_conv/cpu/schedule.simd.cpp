@@ -2,6 +2,7 @@
 #include "ops/causal_conv/cpu/block.h"
 #include "ops/causal_conv/cpu/rows.h"
 #include "ops/causal_conv/cpu/spans.h"
+#include "platform/cpu/shares.h"
 #include "platform/cpu/threads.h"
 
 namespace dk::causal_conv::DK_ISA {
@@ -68,7 +69,7 @@ void run(const Problem& p, const Context& context) {
     block.select_channels((tiling.along_tokens ? index / spans : index % blocks) * tiling.channels);
     run_span(p, block, span_of(p.sequences, part, span));
   };
-  cpu::run_tasks(context, blocks * spans, scratch_bytes(p, tiling), task);
+  cpu::run_tasks_in_shares(context, blocks * spans, scratch_bytes(p, tiling), task);
 }
 
 }  // namespace dk::causal_conv::DK_ISA
