@@ -1,7 +1,7 @@
 # Adds the CUDA back end. Targets that call the CUDA runtime link deltakern_cuda_runtime, which
 # exists whenever the back end is built and is either static cudart or the emulator.
 set(DELTAKERN_CUDA_ARCHITECTURES "" CACHE STRING
-  "Such as 90, 80;90 or native. Empty: those of 80;86;89;90;100;120 that the toolkit knows")
+  "Such as 90 or 80;90, native for this machine's cards, or all. Empty: native if it can, else all")
 option(DELTAKERN_CUDA_HOPPER "Build the Hopper kernels even if 90 is not among those" OFF)
 set(DELTAKERN_EMULATED_OPTIONS "" CACHE STRING "More compiler options for emulated kernels")
 
@@ -65,34 +65,6 @@ function(deltakern_find_nvcc result)
   endif()
 endfunction()
 
-# Sets `result` to the architectures to build for, as rising numbers.
-function(deltakern_choose_architectures result)
-  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE listing)
-  string(REGEX MATCHALL "[0-9]+" known "${listing}")
-  string(REPLACE "," ";" wanted "${DELTAKERN_CUDA_ARCHITECTURES}")
-  if(wanted STREQUAL "native")
-    string(REGEX MATCHALL "[0-9]+" wanted "${CMAKE_CUDA_ARCHITECTURES_NATIVE}")
-    if(NOT wanted)
-      message(FATAL_ERROR "DELTAKERN_CUDA_ARCHITECTURES is native, but no GPU was found")
-    endif()
-  elseif(wanted STREQUAL "")
-    foreach(architecture 80 86 89 90 100 120)
-      if(architecture IN_LIST known)
-        list(APPEND wanted ${architecture})
-      endif()
-    endforeach()
-  endif()
-  foreach(architecture IN LISTS wanted)
-    if(NOT architecture IN_LIST known OR architecture LESS 80)
-      message(FATAL_ERROR
-        "DELTAKERN_CUDA_ARCHITECTURES: ${architecture} must be at least 80 and one of ${known}")
-    endif()
-  endforeach()
-  list(REMOVE_DUPLICATES wanted)
-  list(SORT wanted COMPARE NATURAL)
-  set(${result} ${wanted} PARENT_SCOPE)
-endfunction()
-
 deltakern_find_nvcc(cuda_obstacle)
 if(cuda_obstacle AND cuda_mode STREQUAL "AUTO")
   message(STATUS "deltakern: building without CUDA, as ${cuda_obstacle}")
@@ -108,14 +80,12 @@ if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake learnt this in 3.25.2.
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 
-deltakern_choose_architectures(cuda_architectures)
+include(${CMAKE_CURRENT_LIST_DIR}/cuda_architectures.cmake)
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE listing)
+string(REGEX MATCHALL "[0-9]+" known "${listing}")
+deltakern_choose_architectures(cuda_architectures "${DELTAKERN_CUDA_ARCHITECTURES}" "${known}")
 message(STATUS "deltakern: building CUDA kernels for ${cuda_architectures}")
-set(gencode "")
-foreach(architecture IN LISTS cuda_architectures)
-  list(APPEND gencode -gencode=arch=compute_${architecture},code=sm_${architecture})
-endforeach()
-list(GET cuda_architectures -1 newest)
-list(APPEND gencode -gencode=arch=compute_${newest},code=compute_${newest})  # For later cards.
+deltakern_gencode(gencode "${cuda_architectures}")
 
 add_library(deltakern_cuda_runtime INTERFACE)
 target_link_libraries(deltakern_cuda_runtime INTERFACE CUDA::cudart_static)
@@ -123,6 +93,9 @@ target_link_libraries(deltakern_cuda_runtime INTERFACE CUDA::cudart_static)
 target_compile_definitions(deltakern_options INTERFACE DK_WITH_CUDA)
 target_compile_options(deltakern_options INTERFACE
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xfatbin=-compress-all>)
+if(CUDAToolkit_VERSION_MAJOR GREATER_EQUAL 13)  # Drivers of CUDA 12 may not read this format.
+  target_compile_options(deltakern_options INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:--compress-mode=size>)
+endif()
 target_sources(deltakern PRIVATE ${cuda_host_sources} ${portable_kernels})
 set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS "${gencode}")
 if(90 IN_LIST cuda_architectures OR DELTAKERN_CUDA_HOPPER)
