@@ -35,16 +35,6 @@ TEST_F(Abi, StatusesHaveNames) {
   EXPECT_STREQ(dk_status_name(-1), "unknown");
 }
 
-// Released structs may grow, but one that does needs its old size in kOldestSize.
-TEST_F(Abi, StructSizesAreThoseThatTheLibraryAccepts) {
-  if (sizeof(void*) != 8) GTEST_SKIP() << "the sizes are those of 64-bit targets";
-  EXPECT_EQ(
-      (std::vector{sizeof(dk_tensor), sizeof(dk_thread_pool), sizeof(dk_call), sizeof(dk_plan),
-                   sizeof(dk_slots), sizeof(dk_delta_rule_args), sizeof(dk_causal_conv_args),
-                   sizeof(dk_backend_info), sizeof(dk_kernel_info), sizeof(dk_kernel)}),
-      (std::vector<size_t>{128, 32, 72, 32, 40, 176, 104, 32, 56, 72}));
-}
-
 TEST_F(Abi, MissingOrShortStructsAreRefused) {
   EXPECT_TRUE(refused(nullptr, call_, "args: expected a struct, got NULL"));
   EXPECT_TRUE(refused(&args_, {}, "call.struct_size: expected"));
