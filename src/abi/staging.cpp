@@ -30,22 +30,21 @@ Span span_of(const Footprint& footprint) {
           footprint.end - footprint.begin};
 }
 
-// The first validation records the tensors, and the second places them on the adapter.
+// Counts the tensors as being on the chosen adapter. A validation before upload() records them, and
+// one after it places them in the copies.
 class Staging final : public Relocation {
  public:
   [[nodiscard]] dk_device device() const override { return device_; }
 
   void* place(const Footprint& footprint, void* first) override {
-    if (!recording()) return copies_.empty() ? first : copy_of(static_cast<std::byte*>(first));
+    if (uploaded_) return copy_of(static_cast<std::byte*>(first));
     spans_.push_back(span_of(footprint));
     return first;
   }
 
   void note_output(const Footprint& footprint) override {
-    if (recording()) outputs_.push_back({*footprint.tensor, span_of(footprint)});
+    if (!uploaded_) outputs_.push_back({*footprint.tensor, span_of(footprint)});
   }
-
-  void move_to(int adapter) { device_ = {DK_DEVICE_WEBGPU, adapter}; }
 
   // Tensors that overlap share a copy. Outputs go too, as a kernel may write only a part of one.
   void upload() {
@@ -62,6 +61,7 @@ class Staging final : public Relocation {
       copy.block = Block(device_, margin(copy) + copy.host.bytes);
       webgpu::upload(copy_of(copy.host.begin), copy.host.begin, copy.host.bytes);
     }
+    uploaded_ = true;
   }
 
   // Only the outputs' own elements are written: what lies between them may be in other use.
@@ -96,8 +96,6 @@ class Staging final : public Relocation {
     Span span;
   };
 
-  [[nodiscard]] bool recording() const { return device_.type == DK_DEVICE_CPU; }
-
   static size_t margin(const Copy& copy) {
     return reinterpret_cast<uintptr_t>(copy.host.begin) % kKeptAlignment;
   }
@@ -108,7 +106,8 @@ class Staging final : public Relocation {
     return static_cast<std::byte*>(copy->block.data()) + margin(*copy) + (host - copy->host.begin);
   }
 
-  dk_device device_ = {};
+  dk_device device_ = {DK_DEVICE_WEBGPU, webgpu::chosen_adapter()};
+  bool uploaded_ = false;
   std::vector<Span> spans_;
   std::vector<Output> outputs_;
   std::vector<Copy> copies_;
@@ -133,6 +132,13 @@ void relocate(const Call& call, Revalidate revalidate, Staging& staging,
       &use);
 }
 
+dk_plan record_and_plan(const Op& op, const Call& call, Revalidate revalidate, Staging& staging) {
+  dk_plan result = {};
+  relocate(call, revalidate, staging,
+           [&](Call& moved, dk_call& /*options*/) { result = plan(op, moved); });
+  return result;
+}
+
 }  // namespace
 
 bool needs_staging(const Op& op, const Call& call) {
@@ -149,23 +155,19 @@ bool needs_staging(const Op& op, const Call& call) {
 
 dk_plan plan_staged(const Op& op, const Call& call, Revalidate revalidate) {
   Staging staging;
-  staging.move_to(webgpu::chosen_adapter());
-  dk_plan result = {};
-  relocate(call, revalidate, staging,
-           [&](Call& moved, dk_call& /*options*/) { result = plan(op, moved); });
+  dk_plan result = record_and_plan(op, call, revalidate, staging);
   result.workspace_bytes = 0;
   return result;
 }
 
 void dispatch_staged(const Op& op, const Call& call, Revalidate revalidate,
                      const CallProfile& profile) {
-  plan_staged(op, call, revalidate);  // Refuses what it can before anything is uploaded.
   Staging staging;
-  relocate(call, revalidate, staging, [](Call& /*moved*/, dk_call& /*options*/) {});
-  staging.move_to(webgpu::chosen_adapter());
+  // The plan refuses what it can before anything is uploaded.
+  const Block workspace(staging.device(),
+                        record_and_plan(op, call, revalidate, staging).workspace_bytes);
   staging.upload();
   relocate(call, revalidate, staging, [&](Call& moved, dk_call& options) {
-    const Block workspace(staging.device(), plan(op, moved).workspace_bytes);
     moved.context.workspace = options.workspace = workspace.data();
     options.workspace_bytes = workspace.size();
     const webgpu::CallScope scope(staging.device().index);

@@ -2,23 +2,17 @@
 #include "objects/layer.h"
 
 #include <array>
-#include <cmath>
 #include <span>
 
 #include "abi/status.h"
 #include "core/arguments.h"
 #include "core/describe.h"
+#include "core/numbers.h"
 #include "objects/state.h"
 #include "ops/affine_matmul/problem.h"
 
 namespace dk::objects {
 namespace {
-
-double read_eps(const char* name, const double* given) {
-  const double eps = given != nullptr ? *given : 1e-6;
-  if (eps >= 0 && std::isfinite(eps)) return eps;
-  fail(DK_ERROR_VALUE, name, ": expected a finite number, 0 or more, got ", eps);
-}
 
 Array array_for(dk_device device, dk_dtype dtype, std::span<const int64_t> shape) {
   return {device, device.type != DK_DEVICE_CPU && dtype == DK_FLOAT64 ? DK_FLOAT32 : dtype, shape};
@@ -139,8 +133,8 @@ dk_layer::dk_layer(const dk_layer_config& given, const dk_layer_weights& weights
                    given.conv_width,        dk::usable_device("device", given.device)},
       hidden_size(given.hidden_size),
       channels(objects::checked_channels(state_config)),
-      qk_eps(objects::read_eps("qk_eps", given.qk_eps)),
-      eps(objects::read_eps("eps", given.eps)) {
+      qk_eps(dk::read_eps("qk_eps", given.qk_eps)),
+      eps(dk::read_eps("eps", given.eps)) {
   using dk::kFloating;
   using objects::own;
   if (hidden_size < 1) {

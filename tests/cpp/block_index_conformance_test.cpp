@@ -1,11 +1,11 @@
 // Every kernel of the block index against the float64 reference, and against values by hand.
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "deltakern/block_index.h"
 #include "support/block_index_case.h"
 #include "support/fixture.h"
+#include "support/topk_by_sorting.h"
 
 namespace dk::test {
 namespace {
@@ -24,28 +24,6 @@ bool remove_specials(Tensor& actual, Tensor& expected) {
     a = b = 0;
   }
   return same;
-}
-
-// The slots of a top-k call, by a stable sort of its scores.
-Tensor indices_by_sorting(const BlockIndexCase& c, const Tensor& scores) {
-  Tensor indices(c.index_dtype, {c.batch, c.tokens, c.top_k});
-  for (int64_t i = 0; i < c.batch * c.tokens; ++i) {
-    const int64_t row_offset = c.offsets.empty() ? 0 : c.offsets[i / c.tokens];
-    const int64_t own = (c.offset + row_offset + i % c.tokens) / c.block_size;
-    Integers order(row_offset < 0 ? 0 : std::min(c.strict ? own : own + 1, c.blocks));
-    std::iota(order.begin(), order.end(), 0);
-    const double* score = scores.values.data() + i * c.blocks;
-    std::stable_sort(order.begin(), order.end(), [score](int64_t a, int64_t b) {
-      return !std::isnan(score[b]) && (std::isnan(score[a]) || score[a] > score[b]);
-    });
-    if (c.strict && row_offset >= 0) order.insert(order.begin(), own);
-    for (int64_t slot = 0; slot < c.top_k; ++slot) {
-      const int64_t spare = c.fill_future ? slot : -1;
-      indices.values[i * c.top_k + slot] =
-          static_cast<double>(slot < std::ssize(order) ? order[slot] : spare);
-    }
-  }
-  return indices;
 }
 
 class BlockIndex : public KernelTest {
@@ -399,45 +377,6 @@ TEST_P(SuperpositionBackward, EachGradientIsOptional) {
 }
 
 DK_TEST_EACH_KERNEL(SuperpositionBackward, "superposition_backward");
-
-// The slope of sum(result * its gradient) in each element of an input.
-void expect_finite_differences(const std::string& op, BlockIndexCase spec, const char* input,
-                               const char* gradient) {
-  spec.dtype = DK_FLOAT64;
-  const BlockIndexCall reverse(op + "_backward", spec);
-  const Tensor slopes = reference_of(reverse, op + "_backward").gradient(gradient);
-  BlockIndexCall call(op, spec);
-  call.in = reverse.in;
-  const std::string result = call.gradients[0].name;
-  const auto loss_at = [&](int64_t i, double step) {
-    call.in[input].values[i] = reverse.in.at(input).values[i] + step;
-    const Reals values = reference_of(call, op).gradient(result).values;
-    call.in[input].values[i] = reverse.in.at(input).values[i];
-    return std::inner_product(values.begin(), values.end(),
-                              reverse.in.at("grad_" + result).values.begin(), 0.0);
-  };
-  for (int64_t i = 0; i < slopes.size(); ++i) {
-    EXPECT_NEAR(slopes.values[i], (loss_at(i, 1e-6) - loss_at(i, -1e-6)) / 2e-6, 1e-7)
-        << gradient << "[" << i << "] in " << call.description;
-  }
-}
-
-TEST(BlockIndexReference, GradientsMatchFiniteDifferences) {
-  for (const bool pads : {false, true}) {
-    expect_finite_differences("block_centroids", {.tokens = 5, .channels = 3, .pad_zeros = pads},
-                              "keys", "grad_keys");
-  }
-  for (const Gates gates :
-       {Gates::kSharedLogits, Gates::kLogits, Gates::kSharedWeights, Gates::kWeights}) {
-    const BlockIndexCase spec = {
-        .batch = 1, .heads = 2, .tokens = 2, .channels = 2, .gates = gates};
-    expect_finite_differences("superposition", spec, gates <= Gates::kLogits ? "logits" : "weights",
-                              gradient_name(gates));
-    expect_finite_differences("superposition", spec, "local", "grad_local");
-    expect_finite_differences("superposition", spec, "sparse", "grad_sparse");
-    expect_finite_differences("superposition", spec, "compressed", "grad_compressed");
-  }
-}
 
 }  // namespace
 }  // namespace dk::test

@@ -154,8 +154,10 @@ TEST_F(DeltaRuleValidation, BadOptions) {
     }
   }
   const double nan = std::nan("");
-  args_.scale = &nan;
-  EXPECT_TRUE(refused(DK_ERROR_VALUE, "scale: expected a finite"));
+  for (const double scale : {nan, 1e39}) {
+    args_.scale = &scale;
+    EXPECT_TRUE(refused(DK_ERROR_VALUE, "scale: expected a finite number in float32's range"));
+  }
   for (const double eps : {nan, -1.0, HUGE_VAL}) {
     args_.normalize_qk = 1;
     args_.qk_eps = &eps;

@@ -113,7 +113,8 @@ TEST_F(GatedNormValidation, BadOptions) {
   args_.weight = nullptr;
   EXPECT_TRUE(refused(DK_ERROR_VALUE, "weight_shift: expected none without weight"));
   args_.weight_shift = INFINITY;
-  EXPECT_TRUE(refused(DK_ERROR_VALUE, "weight_shift: expected a finite number, got inf"));
+  EXPECT_TRUE(refused(DK_ERROR_VALUE,
+                      "weight_shift: expected a finite number in float32's range, got inf"));
   for (const double eps : {-1e-6, double{NAN}, double{INFINITY}}) {
     eps_ = eps;
     EXPECT_TRUE(refused(DK_ERROR_VALUE, "eps: expected a finite number, 0 or more"));

@@ -1,6 +1,7 @@
 // The WebGPU platform: buffers, host tensors, limits and faults, with the gated norm as the work.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstring>
@@ -95,6 +96,46 @@ TEST_F(WebGpuPlatform, CallsShareAPipelineAndASubmission) {
   EXPECT_EQ(webgpu_info().submissions, before.submissions + 1);
   y.download(y_.data());
   expect_normed(y_);
+}
+
+TEST_F(WebGpuPlatform, CopiesAloneAreSubmittedToo) {
+  const Buffer x(kBytes, x_.data());
+  const Buffer y(kBytes);
+  check_webgpu(dk_webgpu_synchronize(webgpu_adapter()));
+  const int64_t before = webgpu_info().submissions;
+  for (int i = 0; i < 130; ++i) check_webgpu(dk_webgpu_copy(y.data(), x.data(), kBytes));
+  EXPECT_EQ(webgpu_info().submissions, before + 2);
+  y.download(y_.data());
+  EXPECT_EQ(y_, x_);
+}
+
+TEST_F(WebGpuPlatform, ALongNumberIsAPartOfAnAdaptersName) {
+  const std::string name = webgpu_info().name;
+  const auto digits =
+      std::ranges::search_n(name, 3, true, {}, [](char c) { return c >= '0' && c <= '9'; });
+  if (digits.empty()) GTEST_SKIP() << "the adapter's name has no number of three digits: " << name;
+  check_webgpu(dk_webgpu_set_adapter(std::string(digits.begin(), digits.end()).c_str()));
+  int32_t chosen = -1;
+  check_webgpu(dk_webgpu_get_adapter(&chosen));
+  EXPECT_LE(chosen, webgpu_adapter());
+  expect_refusal(dk_webgpu_set_adapter("99"), DK_ERROR_VALUE, "an index or a part of a name");
+  check_webgpu(dk_webgpu_set_adapter(nullptr));
+}
+
+// lavapipe would end the row's loops early, and say nothing.
+TEST_F(WebGpuPlatform, AVeryLongRowIsRightOrRefused) {
+  const Floats one = {1};
+  Floats y(size_t{1} << 21U, 7);
+  const auto size = static_cast<int64_t>(y.size());
+  const dk_status status = norm(deltakern::tensor(one.data(), DK_FLOAT32, {size}, {}, {0}),
+                                deltakern::tensor(y.data(), DK_FLOAT32, {size}));
+  if (webgpu_info().kind == DK_WEBGPU_SOFTWARE) {
+    expect_refusal(status, DK_ERROR_UNSUPPORTED, "loop iterations");
+    EXPECT_EQ(y.back(), 7);
+  } else {
+    check_webgpu(status);
+    EXPECT_NEAR(y.back(), 1 / (1 + std::exp(-1.0)), 1e-5);
+  }
 }
 
 TEST_F(WebGpuPlatform, HostTensorsMayInterleaveAndRunBackwards) {

@@ -1,20 +1,11 @@
 #include "ops/block_topk/problem.h"
 
-#include <cfloat>
-#include <cmath>
-
 #include "core/arguments.h"
 #include "core/error.h"
+#include "core/numbers.h"
 
 namespace dk::block_topk {
 namespace {
-
-double finite(const char* name, double value) {
-  if (!(std::abs(value) <= FLT_MAX)) {
-    fail(DK_ERROR_VALUE, name, ": expected a finite number in float32's range, got ", value);
-  }
-  return value;
-}
 
 // With `strict`, a query's own block is written even if it has no centroid.
 void check_own_blocks_fit(const Problem& p) {
@@ -34,7 +25,7 @@ Problem validate(const dk_block_topk_args& args) {
   Problem p;
   p.strict = args.strict != 0;
   p.fill_future = args.fill_future != 0;
-  p.distance_penalty = finite("distance_penalty", args.distance_penalty);
+  p.distance_penalty = read_finite("distance_penalty", args.distance_penalty);
   require("q", args.q);
   require("centroids", args.centroids);
 
@@ -44,8 +35,7 @@ Problem validate(const dk_block_topk_args& args) {
   p.tokens = args.q->shape[1];
   p.channels = size_at_least("q", *args.q, 2, "D", 1);
   p.device = arguments.device();
-  p.scale = args.scale != nullptr ? finite("scale", *args.scale)
-                                  : 1 / std::sqrt(static_cast<double>(p.channels));
+  p.scale = read_scale(args.scale, p.channels);
   arguments.input(p.centroids, "centroids", args.centroids,
                   {kFloating, "B, N, D", {p.batch, kAnySize, p.channels}});
   p.blocks = args.centroids->shape[1];

@@ -7,6 +7,7 @@
 #include "core/arguments.h"
 #include "core/describe.h"
 #include "core/error.h"
+#include "core/numbers.h"
 #include "core/sequence_checks.h"
 #include "ops/delta_rule/inputs.h"
 
@@ -46,16 +47,10 @@ void read_gate_options(const dk_delta_rule_args& args, Problem& p) {
 void read_query_options(const dk_delta_rule_args& args, Problem& p) {
   check_enum("head_order", args.head_order, {"DK_HEADS_GROUPED", "DK_HEADS_TILED"});
   p.tiled_heads = args.head_order == DK_HEADS_TILED;
-  p.scale = args.scale != nullptr ? *args.scale : 1 / std::sqrt(static_cast<double>(p.key_dim));
-  if (!std::isfinite(p.scale)) {
-    fail(DK_ERROR_VALUE, "scale: expected a finite number, got ", p.scale);
-  }
+  p.scale = read_scale(args.scale, p.key_dim);
   p.normalize_qk = args.normalize_qk != 0;
   forbid("qk_eps", args.qk_eps != nullptr && !p.normalize_qk, "without normalize_qk");
-  p.qk_eps = args.qk_eps != nullptr ? *args.qk_eps : 1e-6;
-  if (!(p.qk_eps >= 0 && std::isfinite(p.qk_eps))) {
-    fail(DK_ERROR_VALUE, "qk_eps: expected a finite number, 0 or more, got ", p.qk_eps);
-  }
+  p.qk_eps = read_eps("qk_eps", args.qk_eps);
 }
 
 // q and v set the sizes that every other tensor is held to.

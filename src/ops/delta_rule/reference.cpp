@@ -6,6 +6,7 @@
 
 #include "ops/delta_rule/gates.h"
 #include "ops/delta_rule/kernels.h"
+#include "platform/cpu/sequences.h"
 #include "platform/cpu/threads.h"
 
 namespace dk::delta_rule {
@@ -115,27 +116,13 @@ class Recurrence {
   std::vector<double> state_, q_, k_, value_decay_, u_, read_;
 };
 
-void zero_output(const Problem& p, int64_t batch, TokenRange tokens) {
-  if (!p.o) return;
-  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-    for (int64_t head = 0; head < p.value_heads; ++head) {
-      for (int64_t j = 0; j < p.value_dim; ++j) p.o.store(p.o.offset(batch, token, head, j), 0.0);
-    }
-  }
-}
-
 void run(const Problem& p, const Context& context) {
   const int64_t items = p.sequences.count * p.value_heads;
   const int64_t workers = std::min(items, cpu::thread_count(context));
   // Allocated first, so that running out of memory leaves the outputs untouched.
   std::vector<Recurrence> recurrences(workers, Recurrence(p, context.invariant));
 
-  zero_output(p, 0, p.sequences.leading_gap());
-  zero_output(p, 0, p.sequences.trailing_gap());
-  for (int64_t n = 0; n < p.sequences.count; ++n) {
-    const Sequence s = p.sequences[n];
-    if (s.padding) zero_output(p, s.batch, {s.begin, s.begin + s.length});
-  }
+  cpu::zero_unused(p.sequences, p.o, p.value_heads, p.value_dim);
   cpu::parallel_for(context, workers, [&](int64_t worker) {
     for (int64_t item = worker; item < items; item += workers) {
       const Sequence sequence = p.sequences[item / p.value_heads];

@@ -1,42 +1,31 @@
 #include "ops/delta_rule_backward/unused.h"
 
+#include "platform/cpu/sequences.h"
+#include "platform/cpu/tile.h"
+
 namespace dk::delta_rule::backward {
-namespace {
-
-// Zeros view[first, second, :rows, :columns], if the view is present.
-void zero(const View<4>& view, int64_t first, int64_t second, int64_t rows, int64_t columns) {
-  if (!view) return;
-  for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t j = 0; j < columns; ++j) view.store(view.offset(first, second, i, j), 0.0);
-  }
-}
-
-void zero_tokens(const Problem& p, int64_t batch, TokenRange tokens) {
-  const delta_rule::Problem& f = p.forward;
-  for (int64_t t = tokens.begin; t < tokens.end; ++t) {
-    zero(p.grad_q, batch, t, f.key_heads, f.key_dim);
-    zero(p.grad_k, batch, t, f.key_heads, f.key_dim);
-    zero(p.grad_v, batch, t, f.value_heads, f.value_dim);
-    zero(p.grad_g, batch, t, f.value_heads, f.g_per_channel ? f.key_dim : 1);
-    zero(p.grad_beta, batch, t, f.value_heads, f.beta_per_channel ? f.value_dim : 1);
-    zero(p.grad_erase, batch, t, f.value_heads, f.erase_per_channel ? f.key_dim : 1);
-    zero(p.grad_write, batch, t, f.value_heads, f.write_per_channel ? f.value_dim : 1);
-    zero(p.grad_value_decay, batch, t, f.value_heads, f.value_dim);
-  }
-}
-
-}  // namespace
 
 void zero_unused_gradients(const Problem& p) {
   const delta_rule::Problem& f = p.forward;
-  zero_tokens(p, 0, f.sequences.leading_gap());
-  zero_tokens(p, 0, f.sequences.trailing_gap());
-  for (int64_t n = 0; n < f.sequences.count; ++n) {
-    const Sequence s = f.sequences[n];
-    if (!s.padding) continue;
-    zero_tokens(p, s.batch, {s.begin, s.begin + s.length});
+  const auto zero = [&](const View<4>& view, int64_t heads, int64_t channels) {
+    cpu::zero_unused(f.sequences, view, heads, channels);
+  };
+  zero(p.grad_q, f.key_heads, f.key_dim);
+  zero(p.grad_k, f.key_heads, f.key_dim);
+  zero(p.grad_v, f.value_heads, f.value_dim);
+  zero(p.grad_g, f.value_heads, f.g_per_channel ? f.key_dim : 1);
+  zero(p.grad_beta, f.value_heads, f.beta_per_channel ? f.value_dim : 1);
+  zero(p.grad_erase, f.value_heads, f.erase_per_channel ? f.key_dim : 1);
+  zero(p.grad_write, f.value_heads, f.write_per_channel ? f.value_dim : 1);
+  zero(p.grad_value_decay, f.value_heads, f.value_dim);
+
+  const View<4>& states = p.grad_initial_state;
+  for (int64_t n = 0; states && n < f.sequences.count; ++n) {
+    if (!f.sequences[n].padding) continue;
     for (int64_t head = 0; head < f.value_heads; ++head) {
-      zero(p.grad_initial_state, n, head, f.key_dim, f.value_dim);
+      cpu::fill_with_zeros(cpu::tile_at(states, states.offset(n, head),
+                                        {f.key_dim, states.stride[2]},
+                                        {f.value_dim, states.stride[3]}));
     }
   }
 }

@@ -1,10 +1,10 @@
 #include "ops/gated_norm/problem.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "core/describe.h"
 #include "core/error.h"
+#include "core/numbers.h"
 #include "ops/gated_norm/inputs.h"
 
 namespace dk::gated_norm {
@@ -14,14 +14,8 @@ void read_options(const dk_gated_norm_args& args, Problem& p) {
   check_enum("gate", args.gate, {"DK_NORM_GATE_SILU", "DK_NORM_GATE_SIGMOID"});
   if (args.reserved != 0) fail(DK_ERROR_VALUE, "reserved: expected 0, got ", args.reserved);
   p.gate = args.gate;
-  p.eps = args.eps != nullptr ? *args.eps : 1e-6;
-  if (!(p.eps >= 0 && std::isfinite(p.eps))) {
-    fail(DK_ERROR_VALUE, "eps: expected a finite number, 0 or more, got ", p.eps);
-  }
-  p.weight_shift = args.weight_shift;
-  if (!std::isfinite(p.weight_shift)) {
-    fail(DK_ERROR_VALUE, "weight_shift: expected a finite number, got ", p.weight_shift);
-  }
+  p.eps = read_eps("eps", args.eps);
+  p.weight_shift = read_finite("weight_shift", args.weight_shift);
   forbid("weight_shift", p.weight_shift != 0 && args.weight == nullptr, "without weight");
 }
 

@@ -1,11 +1,11 @@
 #include "ops/linear_attention/problem.h"
 
 #include <array>
-#include <cmath>
 
 #include "core/arguments.h"
 #include "core/describe.h"
 #include "core/error.h"
+#include "core/numbers.h"
 #include "core/sequence_checks.h"
 #include "ops/linear_attention/inputs.h"
 
@@ -63,10 +63,7 @@ void read_inputs(const dk_linear_attention_args& args, Arguments& arguments, Pro
   read_decay(args, arguments, p);
   arguments.input(p.initial_state, "initial_state", args.initial_state,
                   {kFloating, "N, H, K, V", {p.sequences.count, p.heads, p.key_dim, p.value_dim}});
-  p.scale = args.scale != nullptr ? *args.scale : 1 / std::sqrt(static_cast<double>(p.key_dim));
-  if (!std::isfinite(p.scale)) {
-    fail(DK_ERROR_VALUE, "scale: expected a finite number, got ", p.scale);
-  }
+  p.scale = read_scale(args.scale, p.key_dim);
   p.strict = args.strict != 0;
   p.decay_last = args.decay_last != 0;
   p.device = arguments.device();

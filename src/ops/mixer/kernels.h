@@ -15,9 +15,7 @@ extern const Kernel<Problem> kCpuParts;
 extern const Kernel<Problem> kCpuGeneral;
 extern const Kernel<Problem> kReference;
 
-// Zeroes the outputs of packed tokens that belong to no sequence, on the host.
-void zero_gaps(const Problem& p);
-// The same, and those of padding sequences.
+// Zeroes the outputs of padding sequences and of tokens of no sequence, on the host.
 void zero_unused_outputs(const Problem& p);
 
 // The ops' names and tables, for dispatch.

@@ -1,11 +1,11 @@
 #include "ops/mixer/problem.h"
 
 #include <array>
-#include <cmath>
 
 #include "core/arguments.h"
 #include "core/describe.h"
 #include "core/error.h"
+#include "core/numbers.h"
 #include "core/sequence_checks.h"
 #include "core/structs.h"
 #include "ops/delta_rule/inputs.h"
@@ -18,22 +18,13 @@ constexpr DTypes kWide = {1U << DK_FLOAT32 | 1U << DK_FLOAT64};
 constexpr int64_t kLargestCapacity = 1 << 24;  // A journal's count is a float.
 constexpr int64_t kWorkspaceMargin = 16;       // A workspace holds a few copies of the states.
 
-double read_eps(const char* name, const double* given) {
-  const double eps = given != nullptr ? *given : 1e-6;
-  if (eps >= 0 && std::isfinite(eps)) return eps;
-  fail(DK_ERROR_VALUE, name, ": expected a finite number, 0 or more, got ", eps);
-}
-
 void read_norm_options(const dk_mixer_args& args, Problem& p) {
   if (args.reserved != 0) fail(DK_ERROR_VALUE, "reserved: expected 0, got ", args.reserved);
   check_enum("norm_gate", args.norm_gate, {"DK_NORM_GATE_SILU", "DK_NORM_GATE_SIGMOID"});
   forbid("weight_shift", args.weight_shift != 0 && args.norm_weight == nullptr,
          "without norm_weight");
-  if (!std::isfinite(static_cast<float>(args.weight_shift))) {
-    fail(DK_ERROR_VALUE, "weight_shift: expected a finite number, got ", args.weight_shift);
-  }
   p.norm_gate = args.norm_gate;
-  p.weight_shift = args.weight_shift;
+  p.weight_shift = read_finite("weight_shift", args.weight_shift);
   p.eps = read_eps("eps", args.eps);
 }
 
@@ -82,13 +73,12 @@ void read_gates(const dk_mixer_args& args, Arguments& arguments, Problem& p) {
   if (args.beta->ndim != 3) {
     fail(DK_ERROR_SHAPE, "beta: expected shape [B, T, Hv], got ", describe_shape(*args.beta));
   }
-  const double qk_eps = read_eps("qk_eps", args.qk_eps);
   delta_rule::read_options_and_gates({.g = args.g,
                                       .beta = args.beta,
                                       .a_log = args.a_log,
                                       .dt_bias = args.dt_bias,
                                       .scale = args.scale,
-                                      .qk_eps = &qk_eps,
+                                      .qk_eps = args.qk_eps,
                                       .lower_bound = args.lower_bound,
                                       .decay_form = args.decay_form,
                                       .gate_form = args.gate_form,

@@ -5,6 +5,7 @@
 
 #include "ops/mixer/kernels.h"
 #include "ops/mixer/walk.h"
+#include "platform/cpu/sequences.h"
 #include "platform/cpu/threads.h"
 
 namespace dk::mixer {
@@ -31,7 +32,7 @@ template <class Real>
 void run_as(const Problem& p, const Context& context) {
   const int64_t groups = p.rule.key_heads;
   const int64_t workers = worker_count(p, context);
-  zero_gaps(p);
+  cpu::zero_gaps(p.rule.sequences, p.rule.o, p.rule.value_heads, p.rule.value_dim);
   cpu::parallel_for(context, workers, [&](int64_t worker) {
     Real* scratch = static_cast<Real*>(context.workspace) + worker * walk_scratch(p);
     for (int64_t item = worker; item < p.rule.sequences.count * groups; item += workers) {
@@ -50,28 +51,10 @@ void run_reference(const Problem& p, const Context& context) {
   (context.invariant ? run_general : run_as<double>)(p, context);
 }
 
-void zero_rows(const delta_rule::Problem& rule, int64_t batch, TokenRange tokens) {
-  const int64_t heads = rule.value_heads;
-  for (int64_t row = tokens.begin * heads; row < tokens.end * heads; ++row) {
-    for (int64_t j = 0; j < rule.value_dim; ++j) {
-      rule.o.store(rule.o.offset(batch, row / heads, row % heads, j), 0.0F);
-    }
-  }
-}
-
 }  // namespace
 
-void zero_gaps(const Problem& p) {
-  zero_rows(p.rule, 0, p.rule.sequences.leading_gap());
-  zero_rows(p.rule, 0, p.rule.sequences.trailing_gap());
-}
-
 void zero_unused_outputs(const Problem& p) {
-  zero_gaps(p);
-  for (int64_t n = 0; n < p.rule.sequences.count; ++n) {
-    const Sequence s = p.rule.sequences[n];
-    if (s.padding) zero_rows(p.rule, s.batch, {s.begin, s.begin + s.length});
-  }
+  cpu::zero_unused(p.rule.sequences, p.rule.o, p.rule.value_heads, p.rule.value_dim);
 }
 
 constinit const Kernel<Problem> kCpuGeneral = {.name = "cpu_general",

@@ -89,7 +89,10 @@ int find_adapter(const char* source, const char* choice) {
          "name one in DELTAKERN_WEBGPU_ADAPTER, among ", describe_adapters());
   }
   const std::string_view part = choice;
-  const std::optional<int64_t> number = part.empty() ? -1 : parse_count(part);
+  // A longer number, such as 4090, is a part of a name.
+  constexpr size_t kIndexDigits = 2;
+  std::optional<int64_t> number;
+  if (part.size() <= kIndexDigits) number = part.empty() ? -1 : parse_count(part);
   const auto same = [](unsigned char a, unsigned char b) { return tolower(a) == tolower(b); };
   for (int index = 0; index < std::ssize(all); ++index) {
     const bool named = !std::ranges::search(all[index].name, part, same).empty();

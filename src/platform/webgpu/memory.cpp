@@ -132,6 +132,7 @@ void copy(void* target, const void* source, size_t bytes) {
     download(host.data(), source, bytes);
     return upload(target, host.data(), bytes);
   }
+  const CallScope scope(to.buffer.index);
   const auto words = round_up<uint64_t>(bytes, 4);
   Copy last = {to.buffer.handle, from.buffer.handle, to.offset, from.offset, words};
   if (&to.buffer == &from.buffer) {  // WebGPU has no copy within a buffer.
@@ -148,6 +149,7 @@ void clear(void* target, size_t bytes) {
   const auto held = lock();
   const Place to = locate("target", target, bytes);
   if (!covers_words(to, bytes)) return upload(target, std::vector<std::byte>(bytes).data(), bytes);
+  const CallScope scope(to.buffer.index);
   to.queue.pending.emplace_back(
       Copy{to.buffer.handle, nullptr, to.offset, 0, round_up<uint64_t>(bytes, 4)});
   to.buffer.last_batch = to.queue.batch;

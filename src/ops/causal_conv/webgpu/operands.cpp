@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "platform/webgpu/software.h"
+#include "platform/webgpu/words.h"
 
 namespace dk::causal_conv {
 namespace {
@@ -18,7 +19,7 @@ webgpu::Launch declare_taps(const Problem& p, const Context& context, std::strin
       .param("activation", p.activation)
       .param("wide_ids", p.seq_idx.dtype == DK_INT64)
       .sequences(sequences)
-      .input("seq_idx", as_words(p.seq_idx), {sequences.batch, sequences.tokens, 2})
+      .input("seq_idx", webgpu::as_words(p.seq_idx), {sequences.batch, sequences.tokens, 2})
       .input("weight", p.weight, {p.channels, p.width}, weight_access)
       .input("bias", p.bias, {p.channels});
   return launch;

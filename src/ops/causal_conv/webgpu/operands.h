@@ -33,15 +33,4 @@ webgpu::Launch declare_blocks(const Problem& p, const Context& context, std::str
                               const BlockWork& work);
 int64_t block_groups(const Problem& p, int64_t parts);
 
-// An index tensor with a last axis for its low and high words, as shaders have no int64. An int32
-// has its one word in both places.
-template <int kRank>
-View<kRank + 1> as_words(const View<kRank>& view) {
-  const bool wide = view.dtype == DK_INT64;
-  View<kRank + 1> words = {view.data, wide ? DK_INT32 : view.dtype};
-  for (int axis = 0; axis < kRank; ++axis) words.stride[axis] = view.stride[axis] * (wide ? 2 : 1);
-  words.stride[kRank] = wide ? 1 : 0;
-  return words;
-}
-
 }  // namespace dk::causal_conv

@@ -3,6 +3,7 @@
 
 #include "ops/causal_conv/kernels.h"
 #include "ops/causal_conv/webgpu/operands.h"
+#include "platform/webgpu/words.h"
 
 namespace dk::causal_conv {
 namespace {
@@ -25,7 +26,7 @@ void launch_general(const Problem& p, const Context& context, bool whole) {
       .param("final_columns", p.final_columns)
       .param("ring_size", std::max({p.initial_columns, p.final_columns, int64_t{1}}))
       .param("wide_positions", p.ring_positions.dtype == DK_INT64)
-      .input("ring_positions", as_words(p.ring_positions), {sequences.count, 2})
+      .input("ring_positions", webgpu::as_words(p.ring_positions), {sequences.count, 2})
       .input("residual", p.residual, shape)
       .output("y", p.y, shape)
       .output("final_state", p.final_state,

@@ -49,20 +49,30 @@ class Recurrent {
     }
   }
 
- private:
-  struct Scratch {
-    DK_INLINE Scratch(const Extent& size, void* memory)
+  // The start of both passes' scratch: a piece's values, and kKeys of its queries' and keys'
+  // columns.
+  struct Inputs {
+    DK_INLINE Inputs(const Extent& size, void* memory)
         : stride(padded(size.values)),
           arena{static_cast<Real*>(memory)},
-          q(arena.take(size.tokens * kKeys)),
-          k(arena.take(size.tokens * kKeys)),
-          v(arena.take(size.tokens * stride)),
-          out(arena.take(size.tokens * stride)),
-          state(arena.take(kKeys * stride)) {}
+          q(take(size.tokens * kKeys)),
+          k(take(size.tokens * kKeys)),
+          v(take_rows(size.tokens)) {}
+
+    DK_INLINE Real* take(int64_t count) { return arena.take(count); }
+    DK_INLINE Real* take_rows(int64_t rows) { return take(rows * stride); }
 
     int64_t stride;
     cpu::Arena<Real> arena;
-    Real *q, *k, *v, *out, *state;
+    Real *q, *k, *v;
+  };
+
+ private:
+  struct Scratch : Inputs {
+    DK_INLINE Scratch(const Extent& size, void* memory)
+        : Inputs(size, memory), out(this->take_rows(size.tokens)), state(this->take_rows(kKeys)) {}
+
+    Real *out, *state;
   };
 
   static size_t scratch_bytes(const Extent& most) { return Scratch(most, nullptr).arena.bytes(); }

@@ -20,24 +20,18 @@ class Recurrent {
   using Forward = linear_attention::Recurrent<Math>;
   static constexpr int64_t kKeys = Forward::kKeys;
 
-  struct Scratch {
+  struct Scratch : Forward::Inputs {
     DK_INLINE Scratch(const Extent& size, void* memory)
-        : stride(padded(size.values)),
-          arena{static_cast<Real*>(memory)},
-          q(arena.take(size.tokens * kKeys)),
-          k(arena.take(size.tokens * kKeys)),
-          grad_q(arena.take(size.tokens * kKeys)),
-          grad_k(arena.take(size.tokens * kKeys)),
-          v(arena.take(size.tokens * stride)),
-          grad_o(arena.take(size.tokens * stride)),
-          grad_v(arena.take(size.tokens * stride)),
-          found(arena.take(size.tokens * stride)),
-          grad_state(arena.take(kKeys * stride)),
-          grad_history(arena.take(stride)) {}
+        : Forward::Inputs(size, memory),
+          grad_q(this->take(size.tokens * kKeys)),
+          grad_k(this->take(size.tokens * kKeys)),
+          grad_o(this->take_rows(size.tokens)),
+          grad_v(this->take_rows(size.tokens)),
+          found(this->take_rows(size.tokens)),
+          grad_state(this->take_rows(kKeys)),
+          grad_history(this->take_rows(1)) {}
 
-    int64_t stride;
-    cpu::Arena<Real> arena;
-    Real *q, *k, *grad_q, *grad_k, *v, *grad_o, *grad_v, *found, *grad_state, *grad_history;
+    Real *grad_q, *grad_k, *grad_o, *grad_v, *found, *grad_state, *grad_history;
   };
 
   static size_t scratch_bytes(const Extent& most) { return Scratch(most, nullptr).arena.bytes(); }
