@@ -30,8 +30,8 @@ file(GLOB host_sources CONFIGURE_DEPENDS
   src/platform/*.cpp src/platform/cpu/*.cpp src/ops/*/*.cpp src/ops/*/cpu/*.cpp)
 list(FILTER host_sources EXCLUDE REGEX "\\.simd\\.cpp$")
 if(DELTAKERN_TESTS)
-  # The backward tests spend much of their time in these loops, which touch no caller's memory.
-  set_source_files_properties(src/ops/delta_rule_backward/matrix.cpp PROPERTIES
+  # The tests spend much of their time in these loops, which touch no caller's memory.
+  set_source_files_properties(src/ops/delta_rule/matrix.cpp PROPERTIES
     COMPILE_OPTIONS "-O3;-fno-sanitize=all")
 endif()
 

@@ -104,6 +104,7 @@ if(90 IN_LIST cuda_architectures OR DELTAKERN_CUDA_HOPPER)
   set_source_files_properties(${sm90_kernels} PROPERTIES
     COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
 endif()
-set_target_properties(deltakern PROPERTIES
+# The target is older than the language, so it missed a launcher from the environment.
+set_target_properties(deltakern PROPERTIES CUDA_COMPILER_LAUNCHER "${CMAKE_CUDA_COMPILER_LAUNCHER}"
   CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
 target_link_libraries(deltakern PRIVATE CUDA::cudart_static)

@@ -11,7 +11,7 @@ file(CONFIGURE OUTPUT ${generated}/empty.cpp CONTENT "")
 add_library(deltakern_shared SHARED ${generated}/empty.cpp)
 target_link_libraries(deltakern_shared PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,deltakern>)
 set_target_properties(deltakern_shared PROPERTIES OUTPUT_NAME deltakern EXPORT_NAME deltakern
-  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+  VERSION ${PROJECT_VERSION} SOVERSION 0)  # No release breaks the ABI.
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Only the C ABI is exported. The pool's threads outlive a dlclose, so their code must too.
   file(CONFIGURE OUTPUT ${generated}/exports.map CONTENT "{ global: dk_*; local: *; };\n")

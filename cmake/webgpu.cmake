@@ -36,6 +36,9 @@ else()
 endif()
 
 file(GLOB webgpu_sources CONFIGURE_DEPENDS src/platform/webgpu/*.cpp src/ops/*/webgpu/*.cpp)
+if(DELTAKERN_COMBINE_HOST)
+  deltakern_combine(webgpu_sources webgpu.cpp)
+endif()
 file(GLOB shaders CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
   src/platform/webgpu/*.wgsl src/ops/*/webgpu/*.wgsl)
 list(TRANSFORM shaders PREPEND ${PROJECT_SOURCE_DIR}/src/ OUTPUT_VARIABLE shader_files)

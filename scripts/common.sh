@@ -47,48 +47,45 @@ use_venv() {
 }
 
 # Builds the package in build/native and installs it with the extra $1. The other arguments go to
-# pip. CUDA kernels are built only for the cards of this machine, if it has any.
+# pip. CUDA kernels are built only for the cards of this machine, if it has any from sm_80 on.
 install_package() {
   local extra=$1 cuda=OFF requirements
   shift
   need "${CXX:-g++}=g++"
   use_venv
   need "$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h=python3-dev"
-  if nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null; then cuda=AUTO; fi
+  if nvidia-smi --query-gpu=compute_cap --format=csv 2>/dev/null |
+    grep -E '^([89]|[1-9][0-9])\.' >/dev/null; then cuda=AUTO; fi
   # In an isolated build their paths would change each time, and everything would compile again.
   # A later jaxlib builds the same handler, and the environment's own must stay as it is.
   mapfile -t requirements < <(sed -n '/^requires = \[/,/^\]/s/^  "\(.*\)",$/\1/p' pyproject.toml |
     sed 's/^jaxlib==/jaxlib>=/')
-  pip install --quiet "${requirements[@]}" 'cmake>=3.25' ninja
+  pip install --quiet "${requirements[@]}" 'cmake>=3.25' ninja 'pip>=23.1'
   pip install --no-compile --no-build-isolation ".[$extra]" \
-    --config-settings=build-dir=build/native \
-    --config-settings=cmake.define.DELTAKERN_CUDA=$cuda \
-    --config-settings=cmake.define.DELTAKERN_CUDA_ARCHITECTURES=native "$@"
+    --config-settings=build-dir=build/native --config-settings=cmake.define.DELTAKERN_CUDA=$cuda "$@"
 }
 
-# Runs a GoogleTest command as one shard per core, and prints each shard's failures and totals.
-# All kernels of a test go to one shard, where they share the reference's results.
+# Runs a GoogleTest command in shards, one at a time on each core, and prints their failures and
+# totals. All kernels of a test go to one shard, where they share the reference's results. On
+# lavapipe most of the time goes to building pipelines, so each op's WebGPU tests are one shard.
 run_sharded() {
-  local shard pid status=0 pids=() logs
+  local status=0 logs
   logs=$(mktemp -d)
   "$@" --gtest_list_tests >"$logs/list"
-  awk -v shards="$JOBS" -v prefix="$logs/filter" '
+  awk -v shards="$JOBS" -v prefix="$logs/filter" -v adapter="${DELTAKERN_WEBGPU_ADAPTER:-}" '
     /^[^ ]+\.( |$)/ { suite = $1 }
     /^  / {
       split($1, parts, "/")
       if (suite parts[1] != test) ++count
       test = suite parts[1]
-      shard = count % shards
+      shard = "2_" count % shards
+      if (adapter == "llvmpipe" && sub(/(_backward)?_webgpu.*/, "", parts[2])) shard = "1_" parts[2]
       printf "%s%s", (seen[shard]++ ? ":" : "--gtest_filter="), suite $1 >(prefix shard)
     }
     END { if (!count) { print "No test matches"; exit 1 } }' "$logs/list"
-  for shard in "$logs"/filter*; do
-    "$@" --gtest_flagfile="$shard" --gtest_brief=1 >"$shard.log" 2>&1 &
-    pids+=($!)
-  done
-  for pid in "${pids[@]}"; do
-    wait "$pid" || status=1
-  done
+  printf '%s\n' "$logs"/filter* | xargs -P "$JOBS" -I SHARD \
+    bash -c '"$@" --gtest_flagfile="$0" --gtest_brief=1 >"$0.log" 2>&1 || exit 1' SHARD "$@" ||
+    status=1
   # Each reason for a skip is printed once.
   awk '/: Skipped$/ { getline; if (!seen[$0]++) print "Skipped: " $0; next } 1' "$logs"/*.log
   rm -r "$logs"

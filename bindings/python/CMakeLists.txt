@@ -43,7 +43,9 @@ endif()
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Another deltakern or CUDA runtime in the process must not bind to the copies in here.
-  target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+  set(exports ${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+  file(CONFIGURE OUTPUT ${exports} CONTENT "{ global: PyInit__native; local: *; };\n")
+  target_link_options(_native PRIVATE LINKER:--version-script=${exports})
 endif()
 
 if(SKBUILD)

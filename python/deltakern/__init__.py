@@ -1,7 +1,7 @@
 """Kernels for linear-recurrent attention.
 
 This module chooses and reports what runs, and imports no framework. The operations are in
-`deltakern.torch`, `deltakern.jax`, `deltakern.webgpu`, `deltakern.compat` and
+`deltakern.torch`, `deltakern.jax`, `deltakern.numpy`, `deltakern.webgpu`, `deltakern.compat` and
 `deltakern.transformers`.
 """
 

@@ -20,7 +20,7 @@ file(GLOB test_sources CONFIGURE_DEPENDS ${DELTAKERN_TEST_FILES})
 # several times.
 set_source_files_properties(support/elements.cpp support/tensor.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-sanitize=all")
-if(DELTAKERN_COMBINE_HOST)
+if(DELTAKERN_COMBINE_HOST OR DELTAKERN_COMBINE_TESTS)
   deltakern_combine(support_sources cpp)
 endif()
 if(DELTAKERN_COMBINE_TESTS)
@@ -31,6 +31,10 @@ endif()
 
 add_executable(deltakern_tests ${support_sources} ${test_sources})
 deltakern_add_simd_sources(deltakern_tests simd_probe.simd.cpp)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_FLAGS MATCHES "-fsanitize=address")
+  target_sources(deltakern_tests PRIVATE asan_memmove.cpp)
+  target_link_options(deltakern_tests PRIVATE LINKER:--wrap=memmove)
+endif()
 if(CMAKE_CROSSCOMPILING)
   target_compile_definitions(deltakern_tests PRIVATE DK_CROSS_COMPILED)
 endif()
@@ -50,3 +54,6 @@ target_link_libraries(abi_c99 PRIVATE deltakern)
 target_compile_options(abi_c99 PRIVATE -Wall -Wextra -pedantic-errors)
 set_target_properties(abi_c99 PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 add_test(NAME abi_c99 COMMAND abi_c99)
+
+add_test(NAME cuda_architectures
+  COMMAND ${CMAKE_COMMAND} -P ${PROJECT_SOURCE_DIR}/tests/package/architectures.cmake)

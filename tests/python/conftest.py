@@ -1,7 +1,16 @@
+import gc
+
 import pytest
 import torch
 
 import deltakern
+
+# The frameworks hold a million objects, and each full collection visits them all.
+gc.set_threshold(50_000, 20, 20)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def _why_no_cuda():

@@ -1,27 +1,18 @@
 """Mistakes that the user can mend, reported in one line."""
 
-import importlib.util
+from deltakern import _extras
 
 
 class UsageError(Exception):
     """The command cannot run as asked. The message says what to change."""
 
 
-def installed(module: str) -> bool:
-    """Whether a top-level module is there, without paying for its import."""
-    try:
-        return importlib.util.find_spec(module) is not None
-    except (ImportError, ValueError):
-        return False
-
-
 def require(purpose: str, extra: str, *modules: str) -> None:
     """Raises UsageError, naming the extra to install, unless all `modules` are there."""
-    missing = [module for module in modules if not installed(module)]
-    if missing:
-        raise UsageError(
-            f"{purpose} needs {' and '.join(missing)}: pip install 'deltakern[{extra}]'"
-        )
+    try:
+        _extras.require(purpose, extra, *modules)
+    except ImportError as error:
+        raise UsageError(str(error)) from None
 
 
 def one_line(error: BaseException, limit: int = 400) -> str:

@@ -4,6 +4,10 @@ Each rank holds a run of the tokens, in rank order. Every rank of the group make
 in the same order, and runs the backward pass of each.
 """
 
+from deltakern import _extras
+
+_extras.require(__name__, "torch", "torch")
+
 from deltakern.distributed._causal_conv import causal_conv1d
 from deltakern.distributed._delta_rule import delta_rule
 from deltakern.distributed._plan import SequencePlan

@@ -3,6 +3,10 @@
 The CPU and CUDA run the library's kernels, and other devices a form written in plain JAX.
 """
 
+from deltakern import _extras
+
+_extras.require(__name__, "jax", "jax")
+
 from deltakern.jax._block_index import block_centroids, block_topk, superposition
 from deltakern.jax._causal_conv import causal_conv1d
 from deltakern.jax._delta_rule import delta_rule, delta_rule_summary

@@ -1,5 +1,9 @@
 """deltakern's operations on PyTorch tensors."""
 
+from deltakern import _extras
+
+_extras.require(__name__, "torch", "torch")
+
 from deltakern.torch._affine_linear import AffineLinear
 from deltakern.torch._affine_matmul import affine_matmul
 from deltakern.torch._block_centroids import block_centroids

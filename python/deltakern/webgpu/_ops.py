@@ -3,9 +3,9 @@
 from operator import attrgetter
 
 from deltakern import _native
+from deltakern._signatures import bind
 from deltakern.webgpu._array import Array, zeros
 
-_DEFAULTS = _native.signatures()
 # An adapter runs its calls in order, so they can all use one workspace.
 _workspaces: dict[int, Array] = {}
 
@@ -20,24 +20,14 @@ def _workspace(like: Array, size: int) -> Array:
 _FRAMEWORK = _native.Framework(None, attrgetter("_view"), lambda _device: 0, _workspace, "")
 
 
-def arguments(op: str) -> dict[str, object]:
-    """The op's arguments in order, with their defaults, which are those of the C ABI."""
-    if op not in _DEFAULTS:
-        raise ValueError(f"op: expected one of {', '.join(_DEFAULTS)}, got {op!r}")
-    return dict(_DEFAULTS[op])
-
-
 def run(op: str, /, **given: object) -> None:
     """Gathers one call for the GPU. Its results go into the arrays that are given for them."""
-    values = arguments(op)
+    values = bind(op, given)
     for name, value in given.items():
-        if name not in values:
-            raise TypeError(f"{op}: expected an argument among {', '.join(values)}, got {name!r}")
         if hasattr(value, "__dlpack__"):
             raise TypeError(f"{op}: {name}: expected a webgpu.Array, got {type(value).__name__}")
-        values[name] = value
     try:
-        _native.OPS[op](_FRAMEWORK, tuple(values.values()), "webgpu")
+        _native.OPS[op](_FRAMEWORK, values, "webgpu")
     except RuntimeError:
         _workspaces.clear()  # They may have gone with a lost device.
         raise

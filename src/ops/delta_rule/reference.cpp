@@ -6,6 +6,7 @@
 
 #include "ops/delta_rule/gates.h"
 #include "ops/delta_rule/kernels.h"
+#include "ops/delta_rule/matrix.h"
 #include "platform/cpu/sequences.h"
 #include "platform/cpu/threads.h"
 
@@ -18,9 +19,11 @@ class Recurrence {
   Recurrence(const Problem& p, bool invariant)
       : p_(p),
         rounds_state_(invariant && p.q.dtype != DK_FLOAT64),
-        state_(p.key_dim * p.value_dim),
+        state_(p.key_dim, p.value_dim),
         q_(p.key_dim),
         k_(p.key_dim),
+        erased_key_(p.key_dim),
+        decay_(p.key_dim),
         value_decay_(p.value_dim),
         u_(p.value_dim),
         read_(p.value_dim) {}
@@ -41,49 +44,32 @@ class Recurrence {
 
     // S <- Diag(exp g) S Diag(exp value_decay)
     for (int64_t j = 0; j < values; ++j) value_decay_[j] = std::exp(gates.log_value_decay(j));
-    for (int64_t i = 0; i < keys; ++i) {
-      const double decay = std::exp(gates.log_decay(i));
-      for (int64_t j = 0; j < values; ++j) state(i, j) *= decay * value_decay_[j];
-    }
+    for (int64_t i = 0; i < keys; ++i) decay_[i] = std::exp(gates.log_decay(i));
+    state_.scale(decay_, value_decay_);
 
     // u = beta * (write * v - S^T (erase * k))
-    read_state([&](int64_t i) { return gates.erase(i) * k_[i]; });
+    for (int64_t i = 0; i < keys; ++i) erased_key_[i] = gates.erase(i) * k_[i];
+    state_.transposed_times(erased_key_, read_);
     for (int64_t j = 0; j < values; ++j) {
       const auto v = p_.v ? p_.v.load<double>(p_.v.offset(batch, token, head, j)) : 0;
       u_[j] = gates.beta(j) * (gates.write(j) * v - read_[j]);
     }
 
     // S <- S + k u^T
-    for (int64_t i = 0; i < keys; ++i) {
-      for (int64_t j = 0; j < values; ++j) state(i, j) += k_[i] * u_[j];
-    }
+    state_.add_outer(1, k_, u_);
 
     // o = scale * S^T q
     if (p_.o) {
-      read_state([&](int64_t i) { return q_[i]; });
+      state_.transposed_times(q_, read_);
       for (int64_t j = 0; j < values; ++j) {
         p_.o.store(p_.o.offset(batch, token, head, j), p_.scale * read_[j]);
       }
     }
 
-    if (!rounds_state_) return;
-    for (double& entry : state_) entry = static_cast<float>(entry);
+    if (rounds_state_) state_.round_to_float();
   }
 
-  double& state(int64_t i, int64_t j) { return state_[i * p_.value_dim + j]; }
-
-  // read_ = S^T x
-  template <class Vector>
-  void read_state(Vector x) {
-    std::fill(read_.begin(), read_.end(), 0.0);
-    for (int64_t i = 0; i < p_.key_dim; ++i) {
-      const double weight = x(i);
-      for (int64_t j = 0; j < p_.value_dim; ++j) read_[j] += state(i, j) * weight;
-    }
-  }
-
-  void load_key(const View<4>& view, int64_t batch, int64_t token, int64_t head,
-                std::vector<double>& x) const {
+  void load_key(const View<4>& view, int64_t batch, int64_t token, int64_t head, Vector& x) const {
     double squares = 0;
     for (int64_t i = 0; i < p_.key_dim; ++i) {
       x[i] = view.load<double>(view.offset(batch, token, p_.key_head(head), i));
@@ -97,7 +83,7 @@ class Recurrence {
     const View<4>& pool = p_.initial_state;
     for (int64_t i = 0; i < p_.key_dim; ++i) {
       for (int64_t j = 0; j < p_.value_dim; ++j) {
-        state(i, j) = slot == kNoSlot ? 0 : pool.load<double>(pool.offset(slot, head, i, j));
+        state_.at(i, j) = slot == kNoSlot ? 0 : pool.load<double>(pool.offset(slot, head, i, j));
       }
     }
   }
@@ -106,14 +92,15 @@ class Recurrence {
     const View<4>& pool = p_.final_state;
     for (int64_t i = 0; i < p_.key_dim; ++i) {
       for (int64_t j = 0; j < p_.value_dim; ++j) {
-        pool.store(pool.offset(slot, head, i, j), state(i, j));
+        pool.store(pool.offset(slot, head, i, j), state_.at(i, j));
       }
     }
   }
 
   const Problem& p_;
   bool rounds_state_;  // To float32 after each token, as a split there would.
-  std::vector<double> state_, q_, k_, value_decay_, u_, read_;
+  Matrix state_;
+  Vector q_, k_, erased_key_, decay_, value_decay_, u_, read_;
 };
 
 void run(const Problem& p, const Context& context) {

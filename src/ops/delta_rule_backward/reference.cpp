@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "ops/delta_rule/gates.h"
+#include "ops/delta_rule/matrix.h"
 #include "ops/delta_rule_backward/derivatives.h"
 #include "ops/delta_rule_backward/kernels.h"
-#include "ops/delta_rule_backward/matrix.h"
 #include "ops/delta_rule_backward/unused.h"
 #include "platform/cpu/threads.h"
 

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from deltakern.cli.errors import UsageError, installed
+from deltakern._extras import installed
+from deltakern.cli.errors import UsageError
 
 if TYPE_CHECKING:
     from deltakern.cli.cases import Case

@@ -1,10 +1,10 @@
-// A float64 matrix with the few operations that the reference's formulas use.
+// A float64 matrix with the few operations that the references' formulas use.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
-namespace dk::delta_rule::backward {
+namespace dk::delta_rule {
 
 using Vector = std::vector<double>;
 
@@ -19,6 +19,7 @@ class Matrix {
   void scale(const Vector& left, const Vector& right);
   // M <- M + factor * x y^T
   void add_outer(double factor, const Vector& x, const Vector& y);
+  void round_to_float();
   // result = M y
   void times(const Vector& y, Vector& result) const;
   // result = M^T x
@@ -32,4 +33,4 @@ class Matrix {
   Vector values_;  // Row after row.
 };
 
-}  // namespace dk::delta_rule::backward
+}  // namespace dk::delta_rule

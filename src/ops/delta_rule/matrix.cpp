@@ -1,9 +1,9 @@
-#include "ops/delta_rule_backward/matrix.h"
+#include "ops/delta_rule/matrix.h"
 
 #include <algorithm>
 #include <numeric>
 
-namespace dk::delta_rule::backward {
+namespace dk::delta_rule {
 namespace {
 
 // Unlike std::inner_product, it need not wait for each addition before the next.
@@ -25,6 +25,10 @@ void Matrix::add_outer(double factor, const Vector& x, const Vector& y) {
     const double weight = factor * x[i];
     for (int64_t j = 0; j < columns_; ++j) at(i, j) += weight * y[j];
   }
+}
+
+void Matrix::round_to_float() {
+  for (double& value : values_) value = static_cast<float>(value);
 }
 
 void Matrix::times(const Vector& y, Vector& result) const {
@@ -49,4 +53,4 @@ void Matrix::product_sums(const Matrix& other, Vector& row_sums, Vector& column_
   }
 }
 
-}  // namespace dk::delta_rule::backward
+}  // namespace dk::delta_rule
