@@ -70,6 +70,16 @@ TEST_F(MixerValidation, TheBaseCallsRun) {
   EXPECT_TRUE(fails([&] { return dk_mixer(&args_, nullptr); }, DK_ERROR_WORKSPACE, "workspace"));
 }
 
+TEST_F(MixerValidation, PoolsApartMayRepeatSlotsWithoutAHistory) {
+  args_.conv_weight = reals({10, 1});
+  args_.conv_state = reals({6, 10, 0});
+  add_checkpoints({2, 2, 3, 3}, {1, -1, 2, -1});
+  checkpoints_.state = reals({6, 2, 2, 3});
+  checkpoints_.conv_state = reals({6, 10, 0});
+  ASSERT_NO_THROW(deltakern::run(args_, with_workspace()));
+  EXPECT_EQ(contents(checkpoints_.state), contents(args_.state));
+}
+
 TEST_F(MixerValidation, MissingAndMisplacedArguments) {
   const auto refused = [&](const char* text, auto change) {
     expect_refused(DK_ERROR_VALUE, text, change);

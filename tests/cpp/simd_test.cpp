@@ -154,6 +154,13 @@ TEST_P(Simd, CopiesTilesOfAnyLayout) {
   }
 }
 
+TEST(EmptyTile, HasNoAddress) {
+  const View<3> history = {nullptr, DK_FLOAT32, {8, 1, 0}};
+  const Tile tile = tile_at(history, history.offset(2), {8, 1}, {0, 0});
+  EXPECT_EQ(tile.data, nullptr);
+  EXPECT_EQ(tile.part(4, 4, 0, 0).data, nullptr);
+}
+
 #define DK_ISA_CASE(isa) Isa{#isa, isa##_missing, &isa::kProbe},
 constexpr Isa kIsas[] = {DK_FOR_EACH_ISA(DK_ISA_CASE)};
 INSTANTIATE_TEST_SUITE_P(, Simd, testing::ValuesIn(kIsas), testing::PrintToStringParamName());

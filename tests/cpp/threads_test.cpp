@@ -112,6 +112,13 @@ TEST_F(ThreadPool, GivesWayToTheCallers) {
   EXPECT_EQ(calls, 1);
 }
 
+TEST_F(ThreadPool, CapsACountThatWouldOverflowSchedules) {
+  const dk_thread_pool pool{.struct_size = sizeof(pool), .threads = INT64_MAX};
+  EXPECT_EQ(thread_count({.thread_pool = &pool}), 4096);
+  set_own_thread_count(INT64_MAX);
+  EXPECT_EQ(thread_count({}), 4096);
+}
+
 TEST_F(ThreadPool, CountsOnlyCoresInTheAffinityMask) {
   cpu_set_t all;
   ASSERT_EQ(sched_getaffinity(0, sizeof(all), &all), 0);

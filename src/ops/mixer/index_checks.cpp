@@ -118,8 +118,10 @@ void check_indices(const Problem& p) {
     check_token_slots(p, n, turn);
     check_checkpoints(p, n, turn);
   }
-  const bool shared_pool = checkpoints && (p.checkpoints.state.data == p.rule.final_state.data ||
-                                           p.checkpoints.conv_state.data == p.conv_state.data);
+  // Histories without columns all have the address null, and share nothing.
+  const bool shared_history = p.columns > 0 && p.checkpoints.conv_state.data == p.conv_state.data;
+  const bool shared_pool =
+      checkpoints && (p.checkpoints.state.data == p.rule.final_state.data || shared_history);
   if (p.token_slots || shared_pool) check_conflicts(p, true, shared_pool);
   if (checkpoints && !shared_pool) check_conflicts(p, false, true);
 }

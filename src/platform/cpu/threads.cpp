@@ -24,6 +24,9 @@ using Task = void (*)(void*, int64_t);
 // Long enough to bridge back-to-back calls, short enough to leave the cores to the host's own pool.
 constexpr std::chrono::microseconds kSpinTime{50};
 
+// Schedules multiply sizes by the thread count, which a caller may give as "no limit".
+constexpr int64_t kMostThreads = 4096;
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -165,8 +168,8 @@ int64_t own_thread_count() {
 }
 
 int64_t thread_count(const Context& context) {
-  if (context.thread_pool == nullptr) return own_thread_count();
-  return std::max<int64_t>(context.thread_pool->threads, 1);
+  const dk_thread_pool* pool = context.thread_pool;
+  return std::clamp<int64_t>(pool != nullptr ? pool->threads : own_thread_count(), 1, kMostThreads);
 }
 
 void parallel_for(const Context& context, int64_t count, Task task, void* data) {

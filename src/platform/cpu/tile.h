@@ -7,6 +7,11 @@
 
 namespace dk::cpu {
 
+// An empty tensor, such as the history of a filter with one tap, has strides but no address.
+DK_INLINE void* element_at(void* data, dk_dtype dtype, int64_t offset) {
+  return data == nullptr ? nullptr : static_cast<char*>(data) + offset * size_of(dtype);
+}
+
 struct Axis {
   int64_t size = 1;
   int64_t stride = 0;  // In elements.
@@ -23,7 +28,7 @@ struct Tile {
   // Up to `height` rows from `row`, and up to `width` columns from `column`.
   DK_INLINE Tile part(int64_t row, int64_t height, int64_t column, int64_t width) const {
     const int64_t offset = row * rows.stride + column * columns.stride;
-    return {static_cast<char*>(data) + offset * size_of(dtype),
+    return {element_at(data, dtype, offset),
             dtype,
             {lesser(height, rows.size - row), rows.stride},
             {lesser(width, columns.size - column), columns.stride}};
@@ -38,7 +43,7 @@ struct Tile {
 // The tile of `view` whose first element is at `offset`.
 template <int kRank>
 DK_INLINE Tile tile_at(const View<kRank>& view, int64_t offset, Axis rows, Axis columns) {
-  return {static_cast<char*>(view.data) + offset * size_of(view.dtype), view.dtype, rows, columns};
+  return {element_at(view.data, view.dtype, offset), view.dtype, rows, columns};
 }
 
 void fill_with_zeros(const Tile& tile);

@@ -2,6 +2,7 @@
 #include "ops/causal_conv/cpu/rows.h"
 #include "ops/causal_conv/kernels.h"
 #include "platform/cpu/threads.h"
+#include "platform/cpu/tile.h"
 
 namespace dk::causal_conv {
 namespace {
@@ -10,8 +11,7 @@ constexpr int64_t kChannelsPerTask = 64;
 
 template <int kRank>
 void skip_channels(View<kRank>& view, int axis, int64_t count) {
-  if (!view) return;
-  view.data = static_cast<char*>(view.data) + count * view.stride[axis] * size_of(view.dtype);
+  view.data = cpu::element_at(view.data, view.dtype, count * view.stride[axis]);
 }
 
 void run(const Problem& p, const Context& context) {
