@@ -159,7 +159,7 @@ TEST_F(ThreadPool, GivesEachTaskScratchOfItsOwn) {
 TEST_F(ThreadPool, RunsEachTaskOfTheSharesOnce) {
   for (int64_t count = 0; count < 300; ++count) {
     std::vector<std::atomic<int>> runs(count);
-    run_tasks_in_shares({}, count, 64, [&](int64_t i, void*) { ++runs[i]; });
+    run_tasks_in_shares({}, count, 64, [&](SharedTask task) { ++runs[task.index]; });
     ASSERT_EQ(std::count(runs.begin(), runs.end(), 1), count);
   }
 }
@@ -170,9 +170,11 @@ TEST_F(ThreadPool, HelpsWithOtherSharesFromTheirFarEnds) {
                                  for (int64_t i = 0; i < count; ++i) task(data, i);
                                }};
   std::vector<int64_t> order;
+  std::vector<int64_t> foreseen;
   run_tasks_in_shares({.thread_pool = &in_turn}, 8, 64,
-                      [&](int64_t i, void*) { order.push_back(i); });
+                      [&](SharedTask task) { order.push_back(task.index); foreseen.push_back(task.likely_next); });
   EXPECT_EQ(order, (std::vector<int64_t>{0, 1, 2, 5, 4, 3, 7, 6}));
+  EXPECT_EQ(foreseen, (std::vector<int64_t>{1, 2, kNoTask, 4, 3, kNoTask, 6, kNoTask}));
 }
 
 TEST_F(ThreadPool, FlushesDenormalsOnlyInsideTasks) {

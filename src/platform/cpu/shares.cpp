@@ -1,7 +1,6 @@
 #include "platform/cpu/shares.h"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 
 #include "platform/cpu/threads.h"
@@ -11,33 +10,47 @@ namespace {
 
 constexpr int64_t kMostShares = 256;
 
-// Its owner and its helpers claim from one count, so their two ends never cross.
-struct Share {
-  std::atomic<int64_t> unclaimed;
-  std::atomic<int64_t> end;
+// Its owner and its helpers claim from one count, so their two ends never cross. The fields are
+// plain, so that unused shares cost nothing to construct.
+struct alignas(64) Share {
+  int64_t unclaimed;
+  int64_t end;
 
-  bool claim() { return unclaimed > 0 && unclaimed-- > 0; }
+  // How many tasks are left after the claimed one. Negative if there was none to claim.
+  int64_t claim() {
+    const std::atomic_ref count(unclaimed);
+    return count > 0 ? --count : -1;  // Looking first leaves the line shared among late helpers.
+  }
+  int64_t take_last() { return --std::atomic_ref(end); }
 };
 
 }  // namespace
 
 void run_tasks_in_shares(const Context& context, int64_t count, size_t scratch_bytes,
-                         void (*task)(void*, int64_t, void*), void* data) {
+                         void (*task)(void*, SharedTask), void* data) {
   const int64_t owners = std::min(thread_count(context), kMostShares);
-  if (count <= owners) return run_tasks(context, count, scratch_bytes, task, data);
+  if (count <= owners) {
+    run_tasks(context, count, scratch_bytes, [&](int64_t i, void* scratch) {
+      task(data, {i, kNoTask, scratch});
+    });
+    return;
+  }
   const auto start = [&](int64_t owner) {
     return count / owners * owner + std::min(owner, count % owners);
   };
-  std::array<Share, kMostShares> shares;
+  Share shares[kMostShares];
   for (int64_t owner = 0; owner < owners; ++owner) {
-    shares[owner].unclaimed = start(owner + 1) - start(owner);
-    shares[owner].end = start(owner + 1);
+    shares[owner] = {.unclaimed = start(owner + 1) - start(owner), .end = start(owner + 1)};
   }
   run_tasks(context, owners, scratch_bytes, [&](int64_t owner, void* scratch) {
-    for (int64_t i = start(owner); shares[owner].claim(); ++i) task(data, i, scratch);
-    for (int64_t step = 1; step < owners; ++step) {
-      Share& other = shares[(owner + step) % owners];
-      while (other.claim()) task(data, --other.end, scratch);
+    int64_t first = start(owner);
+    for (int64_t step = 0; step < owners; ++step) {
+      Share& share = shares[(owner + step) % owners];
+      for (int64_t left = share.claim(); left >= 0; left = share.claim()) {
+        const int64_t i = step == 0 ? first++ : share.take_last();
+        const int64_t next = step == 0 ? i + 1 : i - 1;
+        task(data, {i, left > 0 ? next : kNoTask, scratch});
+      }
     }
   });
 }

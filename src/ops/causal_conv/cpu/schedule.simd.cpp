@@ -62,9 +62,10 @@ void run(const Problem& p, const Context& context) {
   const int64_t span =
       lesser(greater(even_share, kLeastThreadOutputs / channels), kTaskOutputs / channels);
   const int64_t spans = greater(ceil_div(tokens, span), int64_t{1});
-  const auto task = [&](int64_t index, void* scratch) {
+  const auto task = [&](cpu::SharedTask shared) {
+    const int64_t index = shared.index;
     const int64_t part = tiling.along_tokens ? index % spans : index / blocks;
-    cpu::Arena<float> arena{static_cast<float*>(scratch)};
+    cpu::Arena<float> arena{static_cast<float*>(shared.scratch)};
     Block block(p, tiling, arena);
     block.select_channels((tiling.along_tokens ? index / spans : index % blocks) * tiling.channels);
     run_span(p, block, span_of(p.sequences, part, span));

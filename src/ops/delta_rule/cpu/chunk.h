@@ -87,6 +87,9 @@ struct Chunk {
   }
 };
 
+// Sets `upcoming` to the lines of a chunk's inputs and outputs.
+void list_tensors(const Source& next, Upcoming& upcoming);
+
 // Copies between a [K, columns] state and `panels`, which holds depth x width floats.
 inline constexpr cpu::Tile kZeroState = {.rows = {0}};
 void load_panels(const cpu::Tile& state, const Chunk& chunk, float* panels);

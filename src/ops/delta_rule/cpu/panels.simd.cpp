@@ -11,21 +11,6 @@ constexpr int kReadTokens = kLanes == 16 ? 4 : 3;
 constexpr int kUpdateRows = kLanes == 16 ? 8 : 4;
 static_assert(kLanes % kUpdateRows == 0, "The depth is padded to whole vectors only.");
 
-void list_tensors(const Source& next, Upcoming& upcoming) {
-  const Problem& p = next.p;
-  const int64_t head = next.slice.head;
-  upcoming.clear();
-  if (next.count == 0) return;
-  upcoming.add(next.value_rows(p.o));
-  upcoming.add(next.key_rows(p.q, p.key_head(head)));
-  upcoming.add(next.key_rows(p.k, p.key_head(head)));
-  upcoming.add(next.value_rows(p.v));
-  upcoming.add(next.key_rows(p.g, head));
-  upcoming.add(next.value_rows(p.beta));
-  upcoming.add(next.key_rows(p.erase, head));
-  upcoming.add(next.value_rows(p.write));
-}
-
 // The read pass for the tokens from `first`, at most kTokens of them.
 template <int kTokens>
 DK_INLINE void read_panel(const Chunk& chunk, const float* panel, int64_t column, int64_t first) {
@@ -117,6 +102,21 @@ void copy_panels(const cpu::Tile& state, float* panels, int64_t depth, Copy copy
 }
 
 }  // namespace
+
+void list_tensors(const Source& next, Upcoming& upcoming) {
+  const Problem& p = next.p;
+  const int64_t head = next.slice.head;
+  upcoming.clear();
+  if (next.count == 0) return;
+  upcoming.add(next.value_rows(p.o));
+  upcoming.add(next.key_rows(p.q, p.key_head(head)));
+  upcoming.add(next.key_rows(p.k, p.key_head(head)));
+  upcoming.add(next.value_rows(p.v));
+  upcoming.add(next.key_rows(p.g, head));
+  upcoming.add(next.value_rows(p.beta));
+  upcoming.add(next.key_rows(p.erase, head));
+  upcoming.add(next.value_rows(p.write));
+}
 
 void load_panels(const cpu::Tile& state, const Chunk& chunk, float* panels) {
   if (state.rows.size < chunk.depth || state.columns.size < chunk.width) {

@@ -1,6 +1,7 @@
 // Cuts a call into slices, and shares them among threads.
 #include "ops/delta_rule/cpu/chunk.h"
 #include "ops/delta_rule/cpu/rows.h"
+#include "platform/cpu/shares.h"
 #include "platform/cpu/threads.h"
 
 namespace dk::delta_rule::DK_ISA {
@@ -12,8 +13,6 @@ constexpr int64_t kMostStateEntries = 32768;
 constexpr int64_t kLeastWidth = 32;
 // State entries times tokens below which waking a thread costs more than it saves.
 constexpr int64_t kLeastTaskWork = 32768;
-// In slices. A large batch is still cut finely enough to go round a slow thread.
-constexpr int64_t kLongestRun = 16;
 static_assert(kLeastWidth % kPanel == 0);
 
 int64_t widest_slice(const Problem& p) {
@@ -39,15 +38,11 @@ int64_t slice_width(const Problem& p, int64_t threads) {
   return best;
 }
 
-// Short slices go to a thread in runs, so that each can prefetch the next one's state. Nothing
-// prefetches a run's first, so runs are as few as still give the threads equal shares.
-int64_t slices_per_task(const Slices& slices, int64_t threads) {
+int64_t slices_per_task(const Slices& slices) {
   const Sequences& sequences = slices.p.sequences;
   const int64_t mean_length = ceil_div(sequences.batch * sequences.tokens, sequences.count);
   const int64_t work = slices.p.key_dim * slices.width * greater(mean_length, int64_t{1});
-  const int64_t runs = round_up(ceil_div(slices.count(), kLongestRun), threads);
-  const int64_t run = mean_length <= 1 && runs > 0 ? ceil_div(slices.count(), runs) : 1;
-  return greater(run, ceil_div(kLeastTaskWork, work));
+  return ceil_div(kLeastTaskWork, work);
 }
 
 size_t scratch_bytes(const Problem& p, int64_t width) {
@@ -84,14 +79,15 @@ void run(const Problem& p, const Context& context) {
   if (p.sequences.count == 0) return;
   const Slices slices{p, slice_width(p, threads)};
   const int64_t count = slices.count();
-  const int64_t per_task = slices_per_task(slices, threads);
-  const auto task = [&](int64_t index, void* scratch) {
-    const int64_t end = lesser((index + 1) * per_task, count);
-    for (int64_t i = index * per_task; i < end; ++i) {
-      run_slice(p, slices[i], i + 1 < end ? slices[i + 1] : Slice{}, context.invariant, scratch);
+  const int64_t per_task = slices_per_task(slices);
+  const auto task = [&](cpu::SharedTask shared) {
+    const int64_t end = lesser((shared.index + 1) * per_task, count);
+    for (int64_t i = shared.index * per_task; i < end; ++i) {
+      const int64_t next = i + 1 < end ? i + 1 : shared.likely_next * per_task;
+      run_slice(p, slices[i], next >= 0 ? slices[next] : Slice{}, context.invariant, shared.scratch);
     }
   };
-  cpu::run_tasks(context, ceil_div(count, per_task), scratch_bytes(p, slices.width), task);
+  cpu::run_tasks_in_shares(context, ceil_div(count, per_task), scratch_bytes(p, slices.width), task);
 }
 
 }  // namespace dk::delta_rule::DK_ISA
