@@ -7,7 +7,9 @@
 
 #include "core/dispatch.h"
 #include "core/dtype.h"
+#include "core/error.h"
 #include "core/relocation.h"
+#include "ops/affine_matmul/kernels.h"
 #include "platform/array.h"
 #include "platform/webgpu/adapters.h"
 #include "platform/webgpu/memory.h"
@@ -38,13 +40,21 @@ class Staging final : public Relocation {
 
   void* place(const Footprint& footprint, void* first) override {
     if (uploaded_) return copy_of(static_cast<std::byte*>(first));
-    spans_.push_back(span_of(footprint));
+    const Span span = span_of(footprint);
+    if (span.bytes > binding_bytes_) {
+      fail(DK_ERROR_UNSUPPORTED, footprint.name, " needs ", span.bytes,
+           ", past the adapter's maxStorageBufferBindingSize of ", binding_bytes_);
+    }
+    spans_.push_back(span);
     return first;
   }
 
   void note_output(const Footprint& footprint) override {
     if (!uploaded_) outputs_.push_back({*footprint.tensor, span_of(footprint)});
   }
+
+  // A launch would refuse a larger tensor too, but only after gigabytes had been uploaded.
+  void refuse_what_no_binding_holds() { binding_bytes_ = webgpu::limits_of(device_).binding_bytes; }
 
   // Tensors that overlap share a copy. Outputs go too, as a kernel may write only a part of one.
   void upload() {
@@ -107,6 +117,7 @@ class Staging final : public Relocation {
   }
 
   dk_device device_ = {DK_DEVICE_WEBGPU, webgpu::chosen_adapter()};
+  size_t binding_bytes_ = SIZE_MAX;
   bool uploaded_ = false;
   std::vector<Span> spans_;
   std::vector<Output> outputs_;
@@ -133,6 +144,7 @@ void relocate(const Call& call, Revalidate revalidate, Staging& staging,
 }
 
 dk_plan record_and_plan(const Op& op, const Call& call, Revalidate revalidate, Staging& staging) {
+  if (&op != &affine_matmul::op) staging.refuse_what_no_binding_holds();  // That one splits them.
   dk_plan result = {};
   relocate(call, revalidate, staging,
            [&](Call& moved, dk_call& /*options*/) { result = plan(op, moved); });

@@ -2,6 +2,7 @@
 
 #include "core/arguments.h"
 #include "core/error.h"
+#include "core/sequence_checks.h"
 
 namespace dk {
 
@@ -13,6 +14,7 @@ Positions read_positions(Arguments& arguments, int64_t batch, int64_t block_size
   if (offset < 0 || offset > Positions::kLargest) {
     fail(DK_ERROR_VALUE, "offset: expected 0 to 2^56, got ", offset);
   }
+  check_sequence_count("B", batch);
   Positions positions = {.block_size = block_size, .offset = offset};
   View<1>& view = positions.offsets;
   arguments.input(view, "offsets", offsets, {kIndices, "B", {batch}});

@@ -99,6 +99,11 @@ void check_slot_conflicts(const Sequences& sequences, bool one_pool) {
 
 }  // namespace
 
+void check_sequence_count(const char* name, int64_t count) {
+  if (count <= std::numeric_limits<int32_t>::max()) return;
+  fail(DK_ERROR_SHAPE, name, ": expected fewer than 2^31 sequences, got ", count);
+}
+
 Sequences read_sequences(Arguments& arguments, int64_t batch, int64_t tokens,
                          const dk_tensor* cu_seqlens, const dk_slots* slots, bool stores_state) {
   Sequences sequences = {.count = batch, .batch = batch, .tokens = tokens};
@@ -110,6 +115,7 @@ Sequences read_sequences(Arguments& arguments, int64_t batch, int64_t tokens,
       fail(DK_ERROR_SHAPE, "cu_seqlens: expected tokens packed into B = 1, got B = ", batch);
     }
   }
+  check_sequence_count(cu_seqlens != nullptr ? "cu_seqlens" : "B", sequences.count);
   if (slots != nullptr) read_slots(arguments, read_struct("slots", slots), stores_state, sequences);
   return sequences;
 }

@@ -8,6 +8,9 @@
 
 namespace dk {
 
+// Empty and broadcast tensors have any number of sequences for free, but checks and kernels do not.
+void check_sequence_count(const char* name, int64_t count);
+
 // Checks `cu_seqlens` and `slots` as tensors, for a call of `batch` rows of `tokens` tokens.
 Sequences read_sequences(Arguments& arguments, int64_t batch, int64_t tokens,
                          const dk_tensor* cu_seqlens, const dk_slots* slots, bool stores_state);

@@ -85,6 +85,9 @@ class Pass {
 
   [[nodiscard]] int64_t tokens() const { return tokens_; }
 
+  // WebGPU gathers a call's launches, and drops them all if the call fails.
+  [[nodiscard]] bool is_undone_by_failure() const { return sizes_.device.type == DK_DEVICE_WEBGPU; }
+
   // Also refuses what any of the ops would.
   [[nodiscard]] size_t workspace_bytes() const {
     size_t most = with_mixer([&](const dk_mixer_args& args) {
@@ -142,6 +145,7 @@ class Pass {
       if (status == DK_OK) return;
       failure = dk_last_error();
     }
+    if (is_undone_by_failure()) fail(status, "out_proj: ", failure);
     fail(DK_ERROR_INTERNAL, "out_proj failed after the state had advanced: ", failure);
   }
 
@@ -278,8 +282,9 @@ dk_status dk_layer_forward(const dk_layer* layer, dk_state* state, const dk_laye
     }
     pass.place(options.workspace, options.workspace_bytes);
     pass.advance();
-    state->offset = offset;
+    if (!pass.is_undone_by_failure()) state->offset = offset;
     pass.finish();
+    state->offset = offset;
   });
 }
 

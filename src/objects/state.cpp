@@ -4,6 +4,7 @@
 #include <bit>
 #include <utility>
 
+#include "abi/platforms.h"
 #include "abi/status.h"
 #include "core/arguments.h"
 #include "core/describe.h"
@@ -113,6 +114,23 @@ void transfer(const dk_state& state, const dk_tensor* recurrent, const dk_tensor
   const Transfer second("history", *history, direction, state.history.view());
   first.run(stream);
   second.run(stream);
+}
+
+// From a state on the same device. WebGPU drops both copies if it has no memory for the second.
+void copy_within_device(const dk_state& to, const dk_state& from, void* stream) {
+  const abi::DeviceScope scope(to.config.device);
+  transfer(to, from.recurrent.get(), from.history.get(), Transfer::Direction::kIn, stream);
+}
+
+// An upload to WebGPU needs memory and cannot be taken back, so there it goes to a spare state.
+void take_contents(const dk_state& state, const dk_tensor* recurrent, const dk_tensor* history,
+                   void* stream) {
+  if (state.config.device.type != DK_DEVICE_WEBGPU) {
+    return transfer(state, recurrent, history, Transfer::Direction::kIn, stream);
+  }
+  const dk_state spare(state.config);
+  transfer(spare, recurrent, history, Transfer::Direction::kIn, stream);
+  copy_within_device(state, spare, stream);
 }
 
 }  // namespace
@@ -242,7 +260,8 @@ dk_status dk_state_set_offset(dk_state* state, int64_t offset) {
 
 dk_status dk_state_reset(dk_state* state, void* stream) {
   return guard("state_reset", [&] {
-    required("state", state).recurrent.clear(stream);
+    const dk::abi::DeviceScope scope(required("state", state).config.device);  // Both or neither.
+    state->recurrent.clear(stream);
     state->history.clear(stream);
     state->offset = 0;
   });
@@ -288,8 +307,11 @@ dk_status dk_state_copy(dk_state* to, const dk_state* from, void* stream) {
       dk::fail(DK_ERROR_DTYPE, "from: expected the dtype of to (",
                dk::describe_dtype(expected.dtype), "), got ", dk::describe_dtype(given.dtype));
     }
-    objects::transfer(*to, from->recurrent.get(), from->history.get(), dk::Transfer::Direction::kIn,
-                      stream);
+    if (given.device.type == expected.device.type && given.device.index == expected.device.index) {
+      objects::copy_within_device(*to, *from, stream);
+    } else {
+      objects::take_contents(*to, from->recurrent.get(), from->history.get(), stream);
+    }
     to->offset = from->offset;
   });
 }
@@ -314,8 +336,7 @@ dk_status dk_state_import(dk_state* state, const dk_tensor* recurrent, const dk_
                           int64_t offset, void* stream) {
   return guard("state_import", [&] {
     objects::check_offset(offset);
-    objects::transfer(required("state", state), recurrent, history, dk::Transfer::Direction::kIn,
-                      stream);
+    objects::take_contents(required("state", state), recurrent, history, stream);
     state->offset = offset;
   });
 }

@@ -321,9 +321,11 @@ TEST_P(Layer, SaysSoIfTheLastProductBreaksAfterTheStateAdvanced) {
     return DK_ERROR_VALUE;
   };
   const deltakern::Registration registration(broken);
-  expect_refusal(DK_ERROR_INTERNAL, "after the state had advanced",
+  const bool undone = GetParam() == DK_DEVICE_WEBGPU;  // It drops the launches of a failed call.
+  expect_refusal(undone ? DK_ERROR_VALUE : DK_ERROR_INTERNAL,
+                 undone ? "out_proj: " : "after the state had advanced",
                  [&] { layer.forward(state, x, x); });
-  EXPECT_EQ(state.offset(), 1);
+  EXPECT_EQ(state.offset(), undone ? 0 : 1);
 }
 
 TEST_P(Layer, ItsWeightsBuildAnEqualLayer) {

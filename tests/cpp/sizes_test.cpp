@@ -4,6 +4,7 @@
 #include "support/causal_conv_case.h"
 #include "support/delta_rule_backward_case.h"
 #include "support/fixture.h"
+#include "support/webgpu_limits.h"
 
 namespace dk::test {
 namespace {
@@ -11,24 +12,29 @@ namespace {
 // Past 2^32 elements of 16 bits, and past 2^31 of 32 bits.
 constexpr int64_t kHugeBytes = 9'000'000'000;
 
-// Widens the outermost axis until the tensor spans kHugeBytes.
-void stretch(Tensor& tensor) {
+// Widens the outermost axis until the tensor spans that many bytes.
+void stretch(Tensor& tensor, int64_t bytes = kHugeBytes) {
   int outermost = -1;
   for (int axis = 0; axis < tensor.rank(); ++axis) {
     if (tensor.shape[axis] == 1) continue;
     if (outermost < 0 || tensor.strides[axis] > tensor.strides[outermost]) outermost = axis;
   }
   const int64_t steps = tensor.shape[outermost] - 1;
-  tensor.strides[outermost] = round_up(kHugeBytes / size_of(tensor.dtype) / steps, int64_t{64});
+  tensor.strides[outermost] = round_up(bytes / size_of(tensor.dtype) / steps, int64_t{64});
+}
+
+// Why the kernel's device has no tensor of kHugeBytes, or nullptr.
+const char* why_not_huge(const KernelRow& kernel) {
+  if (can_hold(kernel.device, kHugeBytes * 5 / 4)) return nullptr;
+  return kernel.backend == "webgpu" ? "WebGPU refuses such tensors, as PastABinding shows"
+                                    : "needs a device with 12 GB";
 }
 
 class WideOffsets : public KernelTest {
  protected:
   void SetUp() override {
     KernelTest::SetUp();
-    if (!IsSkipped() && !can_hold(kernel().device, kHugeBytes * 5 / 4)) {
-      GTEST_SKIP() << "needs a device with 12 GB";
-    }
+    if (!IsSkipped() && why_not_huge(kernel()) != nullptr) GTEST_SKIP() << why_not_huge(kernel());
   }
 };
 
@@ -66,7 +72,50 @@ TEST_P(WideOffsets, Slot4096OfALargePool) {
 
 DK_TEST_EACH_KERNEL(WideOffsets, "");
 
-class CausalConvSizes : public WideOffsets {
+using PastABinding = KernelTest;
+
+// On the host at 9 GB, and on the adapter past a lowered limit.
+TEST_P(PastABinding, EachTensorInTurnIsRefusedAndNothingIsWritten) {
+  const WebGpuLimits limits("binding_bytes=524288");
+  const Calls all = calls({.rows = 2, .tokens = 5, .states = States::kInPlace}, /*few=*/true);
+  Call& call = *all[0];
+  if (!accepts(Launch(call, kernel()), call)) return;
+  std::vector<Tensor*> tensors = call.token_inputs();
+  for (Tensor* output : call.token_outputs()) tensors.push_back(output);
+  if (!call.backward) tensors.push_back(&call.initial_state);
+  for (size_t i = 0; i < 2 * tensors.size(); ++i) {
+    Tensor& tensor = *tensors[i / 2];
+    if (!tensor) continue;
+    SCOPED_TRACE(concat("tensor ", i / 2, " of ", call.description));
+    const Integers strides = tensor.strides;
+    KernelRow row = kernel();
+    if (i % 2 == 0) row.device = {};
+    stretch(tensor, i % 2 == 0 ? kHugeBytes : 600'000);
+    Launch launch(call, row);
+    const bool at_once = launch.status() == DK_ERROR_UNSUPPORTED;
+    EXPECT_TRUE(at_once || i % 2 == 1) << "the plan must refuse a host tensor";
+    const Outcome outcome = launch.run();
+    EXPECT_EQ(outcome.status, DK_ERROR_UNSUPPORTED);
+    EXPECT_NE(outcome.message.find("BindingSize"), std::string::npos) << outcome.message;
+    if (!at_once) expect_same_bits(call, "after a refusal", outcome, Outcome::before(call));
+    tensor.strides = strides;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, PastABinding, testing::ValuesIn(kernel_rows("", "webgpu")),
+                         kernel_label);
+
+// Thousands of sequences beside a long one: a kernel that gave each the long one's time would take
+// ten thousand times as long.
+Batch one_long_among_thousands() {
+  Integers lengths(20000, 1);
+  lengths[7] = 20000;
+  Batch batch = Batch::packed(lengths);
+  batch.states = States::kNone;
+  return batch;
+}
+
+class CausalConvSizes : public KernelTest {
  protected:
   void check_case(const CausalConvCase& spec) {
     check_shared(*make_causal_conv(kernel().op, spec));
@@ -75,6 +124,7 @@ class CausalConvSizes : public WideOffsets {
 
 TEST_P(CausalConvSizes, LargeSliceOfAWideProjection) {
   if (small()) GTEST_SKIP() << "120,000 tokens are too many for an emulator or a sanitizer";
+  if (why_not_huge(kernel()) != nullptr) GTEST_SKIP() << why_not_huge(kernel());
   const auto call = make_causal_conv(kernel().op, {.channels = 8, .batch = {.tokens = 120000}});
   call->x.set_stride(1, 36864);
   check_shared(*call);
@@ -89,6 +139,11 @@ TEST_P(CausalConvSizes, LargeNumberOfSequences) {
   }
   constexpr Layout kFirst = Layout::kChannelFirst;
   check_case({DK_BFLOAT16, 2, 4, kFirst, kFirst, {.rows = kCount, .tokens = 8}});
+}
+
+TEST_P(CausalConvSizes, LargeSequenceAmongThousandsOfShortOnes) {
+  if (small()) GTEST_SKIP() << "40,000 tokens are too many for an emulator or a sanitizer";
+  check_case({.channels = 8, .batch = one_long_among_thousands()});
 }
 
 // Every buffer in these tests has its exact size, so a sanitizer sees a read of token 65.
@@ -150,6 +205,10 @@ TEST_P(DeltaRuleSizes, LargeNumberOfSequences) {
   check_repeats({.key_dim = 64, .value_dim = 64, .value_heads = 1}, 65540, 2);
 }
 
+TEST_P(DeltaRuleSizes, LargeSequenceAmongThousandsOfShortOnes) {
+  check_shared(*make_call({kGdn, DK_BFLOAT16, 8, 8, one_long_among_thousands(), 1, 1}));
+}
+
 // One token repeats by a stride of 0. The state soon settles, so a short run gives the last rows.
 TEST_P(DeltaRuleSizes, LargeNumberOfChunksInOneSequence) {
   constexpr int64_t kChecked = 128;
@@ -164,7 +223,7 @@ TEST_P(DeltaRuleSizes, LargeNumberOfChunksInOneSequence) {
   for (Tensor* output : tail->token_outputs()) tensors.push_back(output);
   for (Tensor* tensor : tensors) {
     tensor->hidden_axis = 1;
-    tensor->hidden = (on_cuda() ? 65536 : 64) * int64_t{64};  // The host has no grid.
+    tensor->hidden = (on_gpu() ? 65536 : 64) * int64_t{64};  // The host has no grid.
   }
   std::optional<double> limit;  // The key repeats too, which gradients feel even under decay.
   if (tail->backward) limit = repeated_key_factor(DK_BFLOAT16, 1) * gradient_limit(DK_BFLOAT16);

@@ -6,4 +6,7 @@ namespace dk::emulator {
 // After this many more launches, every launch fails. A negative number ends that.
 void fail_launches_after(int launches);
 
+// The same for cudaMalloc.
+void fail_allocations_after(int allocations);
+
 }  // namespace dk::emulator

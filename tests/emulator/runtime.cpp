@@ -21,8 +21,11 @@ namespace {
 
 constexpr int kDefaultSharedBytes = 48 << 10;
 constexpr int kMaxSharedBytes = 227 << 10;
+constexpr size_t kDeviceBytes = size_t{80} << 30U;
 
-int launches_left = -1;  // Set only while no other thread launches.
+// Set only while no other thread calls.
+int launches_left = -1;
+int allocations_left = -1;
 
 thread_local cudaError_t last_error = cudaSuccess;
 
@@ -146,6 +149,8 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t replay) { return cudaGraphDestroy(replay); }
 
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
+  if (allocations_left == 0 || bytes > kDeviceBytes) return refuse(cudaErrorMemoryAllocation);
+  if (allocations_left > 0) --allocations_left;
   return posix_memalign(pointer, 256, bytes) == 0 ? cudaSuccess : refuse(cudaErrorMemoryAllocation);
 }
 
@@ -183,6 +188,8 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute /*attribu
 }
 
 void dk::emulator::fail_launches_after(int launches) { launches_left = launches; }
+
+void dk::emulator::fail_allocations_after(int allocations) { allocations_left = allocations; }
 
 cudaError_t dk::emulator::launch(const cudaLaunchConfig_t& config, const void* kernel,
                                  const std::function<void()>& call) {

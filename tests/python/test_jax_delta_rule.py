@@ -35,7 +35,9 @@ def test_raw_gates_and_layouts_on_packed_sequences(form):
     }
     options = {"decay_form": "softplus", "gate_form": "twice_sigmoid", "normalize_qk": True}
     options |= {"state_layout": "vk", "head_order": "tiled", "scale": 0.7, "qk_eps": 0.1}
-    (o, _), gradients = compare("delta_rule", inputs | options, form)
+    # With g near -10 the gradients of A_log and dt_bias are tiny, and right in relative terms.
+    strong = {"g": inputs["g"] + 10, "A_log": inputs["A_log"] * 0, "dt_bias": inputs["dt_bias"] / 4}
+    (o, _), gradients = compare("delta_rule", inputs | options, form, variants=[strong])
     for gap in (np.s_[0, :2], np.s_[0, 145:]):
         assert not any(np.asarray(x)[gap].any() for x in (o, gradients["v"], gradients["g"]))
 
@@ -156,6 +158,14 @@ def test_one_key_repeated(form, dtype, tokens):
         expected, _ = dk.delta_rule(*wide, None, beta, kernel="reference")
     for head, limit in enumerate(limits):
         assert_close(np.asarray(o)[:, :, head], np.asarray(expected)[:, :, head], limit)
+
+
+def test_gradients_without_a_decay_and_with_one_key(form):
+    inputs = Random().rule(batch=1, tokens=70, sizes=(1, 1, 16, 8))
+    del inputs["g"]
+    key = np.broadcast_to(inputs["k"][:, :1], inputs["k"].shape).copy()
+    variants = [{"q": key, "k": key, "beta": inputs["beta"] * 0 + beta} for beta in (0.835, 1.9)]
+    compare("delta_rule", inputs, form, variants=variants)
 
 
 @pytest.mark.parametrize("kind", ["gdn", "kda"])

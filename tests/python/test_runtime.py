@@ -20,17 +20,28 @@ TUNED = {"dtype": torch.bfloat16, "sizes": (1, 2, 128, 128)}
 
 FRESH_PROCESS = """
 import os, signal, sys, torch
-from deltakern.torch import delta_rule
+from deltakern.torch import delta_rule, gated_delta_mixer, linear_attention
 
 device = sys.argv[1]
 torch.set_num_threads(2)
 x = torch.nn.functional.normalize(torch.randn(1, 300, 8, 64), dim=-1)
 y = x.to(device, torch.bfloat16)
-delta_rule(y, y, y)
+filters = y.new_ones(192, 4)
+
+def every_pass(part):
+    inputs = (part[:, :, :3].flatten(2), part[:, :, :1], part[..., :1, 0], part[..., :1, 1], filters)
+    leaf = inputs[0].clone().requires_grad_()
+    heads = leaf.unflatten(2, (3, 64))
+    results = [delta_rule(part, part, part)[0], linear_attention(heads, None, heads)[0]]
+    for qkv in (inputs[0], leaf):  # With a gradient it runs as the three ops.
+        results.append(gated_delta_mixer(qkv, *inputs[1:], None, None, None, key_heads=1))
+    total = sum(result.sum() for result in results)
+    return total.isfinite() and torch.autograd.grad(total, leaf)[0].isfinite().all()
+
+every_pass(y)
 modules = set(sys.modules)
 for tokens in range(1, 101):
-    part = y[:, :tokens]
-    assert delta_rule(part, part, part)[0].isfinite().all(), tokens
+    assert every_pass(y[:, :tokens]), tokens
 assert set(sys.modules) == modules, set(sys.modules) - modules
 assert "torch._dynamo" not in modules
 

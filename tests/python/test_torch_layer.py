@@ -204,7 +204,7 @@ def test_it_compiles_whole(device, quantization):
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch.no_grad():
-        y = torch.cat([compiled(part.clone(), state) for part in x.split(3, dim=1)], dim=1)
+        y = torch.cat([compiled(part.clone(), state) for part in x.split([4, 2], dim=1)], dim=1)
     assert_close(y, oracle(layer, matrices, x))
     if quantization is None:
         weight = layer.in_proj_z.weight

@@ -197,12 +197,16 @@ def test_compiled_steps(device, compile_whole, journal_length):
 
 
 def test_compiled_training(device, compile_whole):
-    leaves = [x.requires_grad_() for x in (*tokens(device, 2, 7), *weights(device))]
-    state = new_state(device, 2)
-    y = compile_whole(lambda *x: gated_delta_mixer(*x, key_heads=KEY_HEADS, state=state))(*leaves)
-    expected, recurrent, _ = oracle(*leaves)
-    assert_close(state.recurrent, recurrent)
-    assert_same_gradients(y, expected, leaves)
+    compiled = compile_whole(
+        lambda state, *x: gated_delta_mixer(*x, key_heads=KEY_HEADS, state=state)
+    )
+    for length in (7, 9):
+        leaves = [x.requires_grad_() for x in (*tokens(device, 2, length), *weights(device))]
+        state = new_state(device, 2)
+        y = compiled(state, *leaves)
+        expected, recurrent, _ = oracle(*leaves)
+        assert_close(state.recurrent, recurrent)
+        assert_same_gradients(y, expected, leaves)
 
 
 def test_a_captured_step_follows_its_slots(cuda):

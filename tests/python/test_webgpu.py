@@ -78,6 +78,24 @@ def test_a_decode_loop_stays_on_the_adapter_and_submits_once():
     assert webgpu.adapters()[webgpu.adapter()].submissions == before + 1
 
 
+def test_new_lengths_build_no_new_pipelines():
+    x, weight = torch.randn(1, 100, 3, 8), torch.randn(24, 4)
+
+    def pipelines_after(lengths):
+        with deltakern.use_backend("webgpu"):
+            for length in lengths:
+                part, gate = x[:, :length], x[:, :length, :1, 0]
+                ops.delta_rule(part, part, part)
+                ops.linear_attention(part, None, part)
+                ops.causal_conv1d(part.flatten(2), weight)
+                inputs = (part.flatten(2), part[:, :, :1], gate, gate, weight, None, None, None)
+                ops.gated_delta_mixer(*inputs, key_heads=1)
+        return webgpu.adapters()[webgpu.adapter()].pipelines
+
+    # Short calls, and lengths that are multiples of 4, have builds of their own.
+    assert pipelines_after([1, 2, 3, 4, 99, 100]) == pipelines_after(range(5, 99, 3))
+
+
 def test_host_tensors_run_there_and_a_missing_gradient_declines():
     inputs = rule_inputs(5)
     expected = reference(inputs)

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
-from torch._C import _is_any_autocast_enabled
 
 from deltakern import _native
 from deltakern.torch._affine_linear import AffineLinear
 from deltakern.torch._mixer import gated_delta_mixer
 from deltakern.torch._operation import any_requires_grad, is_eager
+from deltakern.torch._output_product import OutputProduct
 from deltakern.torch._stacking import Products, own_tensors, stack
 from deltakern.torch._state import MixerState
 
@@ -34,19 +34,8 @@ class _Plan:
 
     def __init__(self, modules: list[Any], places: object) -> None:
         self.places = places
-        self.inputs, self.output = Products(modules[:-1]), Products(modules[-1:])
-        self.settled: set[object] = set()
-
-    def settle_output(self, z: Tensor) -> None:
-        """Raises what the output projection would for an input like z, by a run on zeros.
-
-        Only strict mode can refuse one length and not another.
-        """
-        shape = z.shape if _native.get_strict() else (0, z.shape[2])
-        key = (z.dtype, shape, _is_any_autocast_enabled())
-        if key not in self.settled:
-            self.output(z.new_zeros(shape), False)
-            self.settled.add(key)
+        self.inputs, self.output = Products(modules[:-1]), OutputProduct(modules[-1])
+        self._alive = [tensor.detach() for tensor in own_tensors(modules[-1:]) or ()]
 
 
 class GatedDeltaLayer(nn.Module):
@@ -166,13 +155,14 @@ class GatedDeltaLayer(nn.Module):
             )
         if "out" in options:
             raise TypeError("layer: out: expected no such argument, got one")
-        plan = self._plan_for(x)
-        if plan is None:
+        trains = is_grad_enabled() and any_requires_grad((x, *self.parameters()))
+        plan = None if trains and state is None else self._current_plan()
+        if plan is None or trains:
             qkv, z, a, b = (getattr(self, name)(x) for name in _INPUTS)
         else:
             qkv, z, a, b = plan.inputs(x, self.constant_weights)
-        if state is not None and (rehearsal := plan or self._current_plan()) is not None:
-            rehearsal.settle_output(z)
+        if plan is not None:
+            reserved = plan.output.reserve(z, rehearses=state is not None)
         mixed = gated_delta_mixer(
             qkv,
             z.unflatten(2, (self.value_heads, self.value_dim)),
@@ -187,30 +177,27 @@ class GatedDeltaLayer(nn.Module):
             qk_eps=self.qk_eps,
             state=state,
             **options,
-        ).flatten(2)
+        )
         if plan is None:
-            y: Tensor = self.out_proj(mixed)
+            y: Tensor = self.out_proj(mixed.flatten(2))
             return y
-        return plan.output(mixed, self.constant_weights)[0]
+        batch, tokens, width = z.shape
+        y = plan.output(mixed.view(batch * tokens, width), reserved, self.constant_weights)
+        return y.view(batch, tokens, y.shape[1])
 
     def extra_repr(self) -> str:
         names = ("key_heads", "value_heads", "key_dim", "value_dim", "conv_width", "eps")
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
-    def _plan_for(self, x: Tensor) -> _Plan | None:
-        """None if the modules themselves have to be called."""
-        if is_grad_enabled() and any_requires_grad((x, *self.parameters())):
-            return None
-        return self._current_plan()
-
     def _current_plan(self) -> _Plan | None:
+        """None if the modules themselves have to be called."""
         if not is_eager():
             return None
         modules = [self._modules[name] for name in _PROJECTIONS]
         tensors = own_tensors(modules)
         if tensors is None:
             return None
-        places = [(tensor.data_ptr(), tensor.stride()) for tensor in tensors]
+        places = (modules[-1], [(tensor.data_ptr(), tensor.stride()) for tensor in tensors])
         if self._plan is None or self._plan.places != places:
             self._plan = _Plan(modules, places)
         return self._plan

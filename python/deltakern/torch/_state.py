@@ -56,6 +56,19 @@ def offset_after(op: str, offset: int | None, tokens: object) -> int | None:
     return after
 
 
+def _copy_all(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor]) -> None:
+    """Takes the memory that any of the copies needs before the first of them writes."""
+    ready = {}
+    for name, target in targets.items():
+        source = sources[name].detach()
+        direct = source.device == target.device or (
+            source.dtype == target.dtype and source.is_contiguous() and target.is_contiguous()
+        )
+        ready[name] = source if direct else source.to(target.dtype).to(target.device)
+    for name, target in targets.items():
+        target.copy_(ready[name])
+
+
 @dataclass(eq=False)
 class MixerState:
     """The states of N sequences, or a pool of N slots. Its tensors never move.
@@ -242,8 +255,7 @@ class MixerState:
             if theirs[name] != ours:
                 raise ValueError(f"restore: {name}: expected {ours}, got {theirs[name]}")
         self.detach()
-        for name, tensor in self._tensors().items():
-            tensor.copy_(getattr(snapshot, name).detach())
+        _copy_all(self._tensors(), snapshot._tensors())
         self.offset = snapshot.offset
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -279,8 +291,7 @@ class MixerState:
                 f"load_state_dict: offset: expected an int64 scalar of 0 or more, got {offset!r}"
             )
         self.detach()
-        for name, own in self._stored().items():
-            own.copy_(tensors[name].detach())
+        _copy_all(self._stored(), tensors)
         if self.journal is not None:
             self.journal.zero_()
         self.offset = None if offset is None else int(offset)

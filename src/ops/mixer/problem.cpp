@@ -16,6 +16,7 @@ namespace {
 
 constexpr DTypes kWide = {1U << DK_FLOAT32 | 1U << DK_FLOAT64};
 constexpr int64_t kLargestCapacity = 1 << 24;  // A journal's count is a float.
+constexpr int64_t kMostCheckpoints = 1 << 16;  // Planning takes a step for each.
 constexpr int64_t kWorkspaceMargin = 16;       // A workspace holds a few copies of the states.
 
 void read_norm_options(const dk_mixer_args& args, Problem& p) {
@@ -132,6 +133,10 @@ void read_indices(const dk_mixer_args& args, const dk_checkpoints& checkpoints,
   arguments.input(p.checkpoints.positions, "checkpoints.positions", checkpoints.positions,
                   {kIndices, "N, P", {count, kAnySize}});
   p.checkpoints.per_sequence = checkpoints.positions->shape[1];
+  if (p.checkpoints.per_sequence > kMostCheckpoints) {
+    fail(DK_ERROR_SHAPE, "checkpoints.positions: expected P <= ", kMostCheckpoints, ", got shape ",
+         describe_shape(*checkpoints.positions));
+  }
   arguments.input(p.checkpoints.slots, "checkpoints.slots", checkpoints.slots,
                   {kIndices, "N, P", {count, p.checkpoints.per_sequence}});
 }

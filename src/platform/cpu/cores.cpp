@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <fstream>
 #include <thread>
-#include <vector>
 
 #include "core/portable.h"
 
@@ -31,9 +30,11 @@ void add_openmp_places(cpu_set_t& mask) {
   auto* members = loaded_function<void(int, int*)>("omp_get_place_proc_ids");
   if (places == nullptr || size == nullptr || members == nullptr) return;
   for (int place = 0; place < places(); ++place) {
-    std::vector<int> cores(size(place));
-    members(place, cores.data());
-    for (const int core : cores) CPU_SET(core, &mask);
+    int cores[CPU_SETSIZE];  // A new worker comes here, and has no one to throw to.
+    const int count = size(place);
+    if (count > CPU_SETSIZE) continue;
+    members(place, cores);
+    for (int i = 0; i < count; ++i) CPU_SET(cores[i], &mask);
   }
 }
 

@@ -11,6 +11,7 @@
 #include <cstring>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <thread>
 
 #include "core/error.h"
@@ -137,11 +138,16 @@ std::atomic<int64_t> chosen_threads = 0;
 // A forked child has none of the workers, and may have inherited a held lock.
 const int fork_handler = pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
 
-Pool& own_pool() {
+// nullptr if there is no memory for it. That is no error, as a call may be halfway through.
+Pool* own_pool() {
   Pool* pool = current_pool;
-  if (pool != nullptr) return *pool;
-  auto created = std::make_unique<Pool>();
-  return current_pool.compare_exchange_strong(pool, created.get()) ? *created.release() : *pool;
+  if (pool != nullptr) return pool;
+  try {
+    auto created = std::make_unique<Pool>();
+    return current_pool.compare_exchange_strong(pool, created.get()) ? created.release() : pool;
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
 }
 
 int64_t default_thread_count() {
@@ -179,7 +185,8 @@ void parallel_for(const Context& context, int64_t count, Task task, void* data) 
       pool->parallel_for(pool->self, count, task, data);
       return;
     }
-    if (own_pool().try_run(threads, count, task, data)) return;
+    Pool* own = own_pool();
+    if (own != nullptr && own->try_run(threads, count, task, data)) return;
   }
   for (int64_t i = 0; i < count; ++i) task(data, i);
 }

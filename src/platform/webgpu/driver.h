@@ -70,10 +70,10 @@ class Driver {
 
   // Takes effect before the next submission. Offsets and sizes are multiples of 4.
   virtual void write(const Handle& buffer, uint64_t offset, const void* data, size_t bytes) = 0;
-  // Returns the number of submissions that it took.
-  virtual int64_t submit(std::span<const Command> commands) = 0;
+  // Removes the commands as it submits them. Returns the number of submissions that it took.
+  virtual int64_t submit(std::vector<Command>& commands) = 0;
   // Submits the commands, and then reads any bytes.
-  virtual int64_t read(std::vector<Command> commands, const Handle& buffer, uint64_t offset,
+  virtual int64_t read(std::vector<Command>& commands, const Handle& buffer, uint64_t offset,
                        void* data, size_t bytes) = 0;
   virtual void wait() = 0;
   // Loses the device, as a reset of the GPU would.

@@ -37,9 +37,7 @@ bool covers_words(const Place& place, size_t bytes) {
 }
 
 void read(const Place& from, uint64_t offset, void* host, size_t bytes) {
-  Queue& queue = from.queue;
-  queue.submissions +=
-      queue.driver->read(queue.take_pending(), from.buffer.handle, offset, host, bytes);
+  from.queue.read(from.buffer.handle, offset, host, bytes);
 }
 
 }  // namespace

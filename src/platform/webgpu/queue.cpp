@@ -3,7 +3,6 @@
 #include <cstdlib>
 #include <exception>
 #include <map>
-#include <utility>
 
 #include "core/error.h"
 #include "platform/webgpu/adapters.h"
@@ -32,14 +31,28 @@ void wait_at_exit() {
   }
 }
 
-}  // namespace
-
-std::vector<Command> Queue::take_pending() {
-  ++batch;
-  return std::exchange(pending, {});
+template <class Submit>
+void submit_pending(Queue& queue, Submit submit) {
+  try {
+    queue.submissions += submit();
+  } catch (const Error& error) {
+    // Commands that the driver refuses would fail every later submission too.
+    if (error.status() != DK_ERROR_MEMORY) queue.pending.clear();
+    if (queue.pending.empty()) ++queue.batch;
+    throw;
+  }
+  ++queue.batch;
 }
 
-void Queue::flush() { submissions += driver->submit(take_pending()); }
+}  // namespace
+
+void Queue::flush() {
+  submit_pending(*this, [&] { return driver->submit(pending); });
+}
+
+void Queue::read(const Handle& buffer, uint64_t offset, void* host, size_t bytes) {
+  submit_pending(*this, [&] { return driver->read(pending, buffer, offset, host, bytes); });
+}
 
 Queue* find_queue(int index) {
   const auto found = queues().find(index);

@@ -22,8 +22,9 @@ struct Queue {
   std::unordered_map<std::string, Handle> pipelines;
   std::unordered_map<std::string, Handle> bindings;  // They keep their buffers alive.
 
-  std::vector<Command> take_pending();
+  // Both submit what is pending. If memory runs out, it stays pending: those calls have succeeded.
   void flush();
+  void read(const Handle& buffer, uint64_t offset, void* host, size_t bytes);
 };
 
 // Opens the adapter on first use. With `reopen`, also if its device was lost.

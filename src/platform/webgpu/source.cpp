@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <sstream>
 
 #include "core/error.h"
 
@@ -11,6 +12,15 @@ namespace {
 using Tensor = Launch::Tensor;
 
 constexpr std::string_view kInclude = "#include \"";
+
+// Unlike concat, it throws if memory runs out: a shader that lacks a piece might still compile.
+template <class... Parts>
+std::string wgsl(const Parts&... parts) {
+  std::ostringstream text;
+  text.exceptions(std::ios::badbit);
+  (text << ... << parts);
+  return text.str();
+}
 
 // Appends a file in which each #include line is replaced by its file, the first time it is named.
 // NOLINTNEXTLINE(misc-no-recursion): no file is entered twice.
@@ -125,10 +135,10 @@ std::string declare_position(const Tensor& tensor) {
   std::string sum = "params.$_offset";
   for (int axis = 0; axis < tensor.rank; ++axis) {
     const bool dense = tensor.vectors && axis == tensor.rank - 1;
-    indices += concat("i", axis, ": i32, ");
-    sum += concat(" + i", axis, dense ? "" : concat(" * params.$_stride", axis));
+    indices += wgsl("i", axis, ": i32, ");
+    sum += wgsl(" + i", axis, dense ? "" : wgsl(" * params.$_stride", axis));
   }
-  return concat("fn $_at(", indices, ") -> i32 { return ", sum, "; }\n");
+  return wgsl("fn $_at(", indices, ") -> i32 { return ", sum, "; }\n");
 }
 
 // Only the functions that `users` names, and those that they call, as unused ones take time too.
@@ -137,7 +147,7 @@ std::string declare_tensor(const Tensor& tensor, int binding, const Limits& limi
   const Storage storage = storage_of(tensor, limits);
   std::string text = declare_position(tensor);
   if (tensor.bound()) {
-    text += concat("@group(0) @binding(", binding, ") var<storage, ",
+    text += wgsl("@group(0) @binding(", binding, ") var<storage, ",
                    tensor.writable ? "read_write" : "read", "> $_data: array<", storage.element,
                    ">;\n");
   }
@@ -146,7 +156,7 @@ std::string declare_tensor(const Tensor& tensor, int binding, const Limits& limi
         text.find("$" + name + "(") == std::string::npos) {
       return;
     }
-    text += concat("fn $", name, signature, " { ", body, " }\n");
+    text += wgsl("fn $", name, signature, " { ", body, " }\n");
   };
   if (tensor.output) {
     define("_store4", "(at: i32, x: vec4f)", storage.store4);
@@ -159,10 +169,10 @@ std::string declare_tensor(const Tensor& tensor, int binding, const Limits& limi
   define("_integer", "(at: i32) -> i32", kInteger);
   define("_word4", "(at: i32) -> vec4u", storage.word4);
   define("_word", "(at: i32) -> u32", storage.word);
-  define("_step", "() -> i32", concat("return params.$_stride", tensor.rank - 1, ";"));
+  define("_step", "() -> i32", wgsl("return params.$_stride", tensor.rank - 1, ";"));
   define("_present", "() -> bool", "return $_dtype() != 0;");
   define("_dtype", "() -> i32",
-         concat("return ", tensor.fixed ? concat(tensor.dtype) : "params.$_dtype", ";"));
+         wgsl("return ", tensor.fixed ? wgsl(tensor.dtype) : "params.$_dtype", ";"));
   return named(text, tensor.name);
 }
 
@@ -174,7 +184,7 @@ std::string declare_params(const Launch::Declarations& declared) {
   for (const Tensor& tensor : declared.tensors) {
     text += named("$_offset: i32, $_dtype: i32,", tensor.name);
     for (int axis = 0; axis < tensor.rank; ++axis) {
-      text += concat(" ", tensor.name, "_stride", axis, ": i32,");
+      text += wgsl(" ", tensor.name, "_stride", axis, ": i32,");
     }
     text += "\n";
   }
@@ -192,10 +202,10 @@ std::string compose_source(const Launch::Declarations& declared, const Limits& l
                                     : "platform/webgpu/entry_plain.wgsl",
               seen, code);
 
-  std::string text = concat("const THREADS: i32 = ", declared.threads, ";\n");
+  std::string text = wgsl("const THREADS: i32 = ", declared.threads, ";\n");
   for (const auto& [name, value, is_bool] : declared.constants) {
-    text += is_bool ? concat("const ", name, " = ", value != 0 ? "true" : "false", ";\n")
-                    : concat("const ", name, ": i32 = ", value, ";\n");
+    text += is_bool ? wgsl("const ", name, " = ", value != 0 ? "true" : "false", ";\n")
+                    : wgsl("const ", name, ": i32 = ", value, ";\n");
   }
   text += declare_params(declared);
   int binding = 0;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "deltakern/runtime.h"
+#include "support/allocations.h"
 #include "support/webgpu.h"
 
 namespace dk::test {
@@ -158,7 +159,7 @@ void Launch::upload() {
 
 dk_status Launch::start(void* stream) {
   options_.stream = stream;
-  outcome_.status = entry_(&options_, nullptr);
+  outcome_.status = in_library([&] { return entry_(&options_, nullptr); });
   outcome_.message = outcome_.status == DK_OK ? "" : dk_last_error();
   return outcome_.status;
 }

@@ -7,6 +7,7 @@
 #include "core/dtype.h"
 #include "core/error.h"
 #include "deltakern/causal_conv.h"
+#include "support/allocations.h"
 #include "support/cuda.h"
 
 namespace dk::test {
@@ -274,7 +275,7 @@ MixerOutcome MixerCall::launch(const KernelRow& kernel, bool commits) const {
   options.workspace = workspace.data();
   options.workspace_bytes = workspace.size();
   out.status = in_graph && plan.kernel != nullptr ? run_in_graph(entry, options, place)
-                                                  : entry(&options, nullptr);
+                                                  : in_library([&] { return entry(&options, nullptr); });
   if (out.status != DK_OK) out.message = dk_last_error();
   out.stray_writes = place.finish();
   flag.copy(Memory::Direction::kDownload, &out.error_flag, 0, sizeof(int32_t));

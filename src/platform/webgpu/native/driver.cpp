@@ -126,7 +126,8 @@ class NativeDriver final : public Driver {
     for (size_t done = 0; done < bytes; done += kPieceBytes) {
       check_alive();
       if (unsubmitted_bytes_ >= kPieceBytes) {
-        submit({});
+        std::vector<Command> none;
+        submit(none);
         wait();
       }
       const size_t piece = std::min(bytes - done, kPieceBytes);
@@ -137,16 +138,16 @@ class NativeDriver final : public Driver {
     }
   }
 
-  int64_t submit(std::span<const Command> commands) override {
+  int64_t submit(std::vector<Command>& commands) override {
     int64_t submissions = 0;
     while (!commands.empty() || unsubmitted_bytes_ != 0) {
-      commands = commands.subspan(submit_some(commands));
+      submit_some(commands);
       ++submissions;
     }
     return submissions;
   }
 
-  int64_t read(std::vector<Command> commands, const Handle& buffer, uint64_t offset, void* data,
+  int64_t read(std::vector<Command>& commands, const Handle& buffer, uint64_t offset, void* data,
                size_t bytes) override {
     int64_t submissions = 0;
     for (size_t done = 0; done < bytes;) {
@@ -159,7 +160,7 @@ class NativeDriver final : public Driver {
         readback_bytes_ = std::bit_ceil(words);
       }
       commands.emplace_back(Copy{readback_, buffer, 0, offset + done - skipped, words});
-      submissions += submit(std::exchange(commands, {}));
+      submissions += submit(commands);
       std::memcpy(static_cast<std::byte*>(data) + done, map_readback(words) + skipped, piece);
       wgpu.BufferUnmap(buffer_of(readback_));
       done += piece;
@@ -269,17 +270,20 @@ class NativeDriver final : public Driver {
                                           target, copy.target_offset, copy.bytes);
   }
 
-  // One submission. Returns how many of the commands it holds.
-  size_t submit_some(std::span<const Command> commands) {
+  // One submission, of the leading commands.
+  void submit_some(std::vector<Command>& commands) {
     check_alive();
+    std::vector<uint32_t>& params = param_words_;
+    params.clear();
+    params.reserve(kParameterBytes / 4);  // Nothing may throw while a pass is open.
     const auto encoder =
         own(wgpu.DeviceCreateCommandEncoder(device_, nullptr), wgpu.CommandEncoderRelease);
-    std::vector<uint32_t> params;
     size_t count = 0;
     for (size_t step = 1; step != 0 && count < commands.size(); count += step) {
       const auto* copy = std::get_if<Copy>(&commands[count]);
       if (copy != nullptr) encode_copy(encoder.get(), *copy);
-      step = copy != nullptr ? 1 : encode_pass(encoder.get(), commands.subspan(count), params);
+      const auto rest = std::span(commands).subspan(count);
+      step = copy != nullptr ? 1 : encode_pass(encoder.get(), rest, params);
     }
     const auto encoded =
         own(wgpu.CommandEncoderFinish(encoder.get(), nullptr), wgpu.CommandBufferRelease);
@@ -290,8 +294,8 @@ class NativeDriver final : public Driver {
     WGPUCommandBuffer only = encoded.get();
     sentry_.run([&] { wgpu.QueueSubmit(queue_, 1, &only); });
     unsubmitted_bytes_ = 0;
+    commands.erase(commands.begin(), commands.begin() + static_cast<ptrdiff_t>(count));
     check();
-    return count;
   }
 
   const std::byte* map_readback(size_t bytes) {
@@ -310,6 +314,7 @@ class NativeDriver final : public Driver {
   WGPUQueue queue_ = nullptr;
   Sentry sentry_;
   Handle params_, readback_;
+  std::vector<uint32_t> param_words_;
   size_t readback_bytes_ = 0;
   size_t unsubmitted_bytes_ = 0;
   bool mapped_ = false;

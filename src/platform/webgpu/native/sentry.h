@@ -6,7 +6,10 @@
 #include <condition_variable>
 #include <functional>
 #include <mutex>
+#include <system_error>
 #include <thread>
+
+#include "core/error.h"
 
 namespace dk::webgpu {
 
@@ -15,10 +18,7 @@ class Sentry {
  public:
   // Returns when the task has returned, or has been abandoned.
   void run(const std::function<void()>& task) {
-    if (!started_) {
-      std::thread([this] { serve(); }).detach();
-      started_ = true;
-    }
+    if (!started_) start();
     hand_over(&task);
     await(false);
   }
@@ -31,6 +31,15 @@ class Sentry {
   }
 
  private:
+  void start() {
+    try {
+      std::thread([this] { serve(); }).detach();
+    } catch (const std::system_error& error) {
+      fail(DK_ERROR_MEMORY, "cannot start the thread that submits to WebGPU: ", error.what());
+    }
+    started_ = true;
+  }
+
   [[noreturn]] void serve() {
     serving = this;
     for (;;) {
