@@ -93,3 +93,25 @@ def form(request, jax_device):
 def thorough(form, jax_device):
     """False where a gradient would take CI seconds to compile, for tests that others overlap."""
     return form is None or jax_device.platform != "cpu"
+
+
+@pytest.fixture(scope="session")
+def _downloads(tmp_path_factory):
+    import tiny_models
+    from deltakern.cli.generate.demo import byte_tokenizer
+
+    folder = tmp_path_factory.mktemp("downloads")
+    model = tiny_models.build("qwen3_5", "cpu", torch.bfloat16, vocab_size=256, hidden_size=1024)
+    model.save_pretrained(folder / "Qwen3.5-0.8B")
+    byte_tokenizer().save_pretrained(folder / "Qwen3.5-0.8B")
+    return folder
+
+
+@pytest.fixture
+def readers_folder(_downloads, tmp_path, monkeypatch):
+    """Moves to a folder where a seeded model of the same width stands in for the docs' own."""
+    (tmp_path / "Qwen").symlink_to(_downloads)
+    (tmp_path / "Qwen3.5-0.8B").symlink_to(_downloads / "Qwen3.5-0.8B")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
