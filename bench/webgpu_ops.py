@@ -102,7 +102,7 @@ def block_index(tokens: int, calls: int) -> None:
     pool = partial(webgpu.run, "block_centroids", keys=keys, out=centroids, block_size=64)
     report(f"centroids {tokens}", pool, calls, bandwidth(keys))
 
-    choose = partial(webgpu.run, "block_topk", block_size=64, top_k=32, distance_penalty=0.5)
+    choose = partial(webgpu.run, "block_topk", block_size=64, distance_penalty=0.5)
     for queries, offset in ((tokens // 16, 0), (1, tokens - 1)):
         out = webgpu.zeros([1, queries, 32], "int32")
         call = partial(choose, q=keys[:, :queries], centroids=centroids, out=out, offset=offset)
