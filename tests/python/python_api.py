@@ -27,11 +27,18 @@ def public_modules():
             yield ".".join(parts)
 
 
+def _parameter(parameter):
+    """A class goes by its name, as what it prints is up to its library."""
+    if parameter.default is not parameter.empty and inspect.isclass(parameter.default):
+        return f"{parameter.name}={parameter.default.__name__}"
+    return str(parameter.replace(annotation=parameter.empty))
+
+
 def _function(name, function):
     """What a call must give is in the heading, so only optional parameters can be added."""
     required, optional = [], []
     for position, each in enumerate(inspect.signature(function).parameters.values()):
-        text = str(each.replace(annotation=each.empty))
+        text = _parameter(each)
         if each.kind == each.VAR_KEYWORD:
             optional.append(text)
         elif each.default is not each.empty:

@@ -12,7 +12,7 @@ import deltakern
 import native_api
 import pins
 import python_api
-from deltakern import _native
+from deltakern.numpy import arguments
 from pins import ROOT
 
 MODULES = list(python_api.public_modules())
@@ -83,19 +83,24 @@ def test_torch_operators():
 
 
 def test_ops_and_kernels():
-    """The names that `register_kernel`, `webgpu.run` and `kernel=` take."""
+    """The names that `run`, `register_kernel` and `kernel=` take."""
+    kernels = deltakern.kernels()
     listing = {
-        f"op {op}": [f"{name}={default!r}" for name, default in arguments.items()]
-        for op, arguments in _native.signatures().items()
+        f"op {op}": [f"{name}={default!r}" for name, default in arguments(op).items()]
+        for op in dict.fromkeys(kernel.op for kernel in kernels)
     }
-    for kernel in deltakern.kernels():
+    for kernel in kernels:
         if kernel.backend != "cuda":
             name = re.sub(r"avx512|avx2|neon|lanes16|baseline", "<isa>", kernel.name)
             listing.setdefault(f"kernels of {kernel.op}", {})[name] = None
-    # From the source, as a build may lack them.
-    for folder in sorted(ROOT.glob("src/ops/*/cuda")):
-        op = folder.parent.name
-        listing[f"CUDA kernels in {op}"] = find(r'"(cuda_\w+)"', f"src/ops/{op}/cuda/**/*.*")
+    # From the source, as a build may lack them. The summary has the rule's.
+    in_source = {
+        folder.name: find(r'"(cuda_\w+)"', f"src/ops/{folder.name}/**/*.*")
+        for folder in sorted(ROOT.glob("src/ops/*"))
+    }
+    built = {kernel.name for kernel in kernels if kernel.backend == "cuda"}
+    assert built <= {name for names in in_source.values() for name in names}
+    listing |= {f"CUDA kernels in {op}": names for op, names in in_source.items() if names}
     pins.check("ops", listing)
 
 
