@@ -1,13 +1,13 @@
 """The links, paths, names and signatures in the docs' text."""
 
 import ast
+import contextlib
 import functools
 import importlib
 import inspect
-import pkgutil
 import re
 
-import deltakern
+import python_api
 from manual import PAGES, ROOT, SOURCE_FOLDERS, each, source_files, source_words
 
 each_page = each("page", PAGES)
@@ -68,20 +68,17 @@ def test_constants_functions_and_kernels_exist(page):
     assert {*names} - source_words() - kernels == set()
 
 
-def public_modules():
-    for module in pkgutil.walk_packages(deltakern.__path__, "deltakern.", onerror=lambda _: None):
-        if "._" not in module.name and ".cli" not in module.name:
-            try:
-                yield importlib.import_module(module.name)
-            except ImportError:  # An extra that is not installed.
-                continue
+def importable_modules():
+    for name in python_api.public_modules():
+        with contextlib.suppress(ImportError):  # An extra that is not installed.
+            yield importlib.import_module(name)
 
 
 @functools.cache
 def public_names():
     """Pairs of a whole name and its object, for classes' members too."""
     pairs = []
-    for module in (deltakern, *public_modules()):
+    for module in importable_modules():
         pairs.append((module.__name__, module))
         for name in getattr(module, "__all__", ()):
             whole, value = f"{module.__name__}.{name}", getattr(module, name)
