@@ -1,5 +1,7 @@
 """`deltakern.numpy`."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,8 @@ import torch
 import deltakern
 import oracles
 from deltakern import numpy as dk
+from deltakern.numpy._ops import results_of
+from deltakern.torch._native_op import NativeOp
 
 
 def rule_call(dtype=torch.float32):
@@ -35,6 +39,25 @@ def test_every_op_lists_its_arguments():
         assert list(dk.arguments(op))[-1] == "kernel"
 
 
+def test_inputs_may_be_read_only(tmp_path):
+    inputs, call = rule_call()
+    np.save(tmp_path / "v.npy", call["v"])
+    call["v"] = np.load(tmp_path / "v.npy", mmap_mode="r")
+    call["beta"] = np.broadcast_to(np.float32(0.5), call["beta"].shape)
+    dk.run("delta_rule", **call)
+    expected, _ = oracles.rule(**inputs | {"beta": torch.full_like(inputs["beta"], 0.5)})
+    oracles.assert_close(torch.from_numpy(call["out"]), expected, torch.float32)
+    assert not call["v"].flags.writeable
+
+
+def test_results_are_those_that_torch_declares():
+    gc.unfreeze()  # conftest.py hides from the collector what was imported.
+    declared = {op.name: op.outputs for op in gc.get_objects() if issubclass(type(op), NativeOp)}
+    gc.freeze()
+    for op in {kernel.op for kernel in deltakern.kernels()}:
+        assert tuple(results_of(op)) == declared[op], op
+
+
 def misaligned(x):
     return np.frombuffer(bytearray(x.nbytes + 1), x.dtype, offset=1).reshape(x.shape)
 
@@ -43,7 +66,8 @@ def misaligned(x):
     ("name", "spoil", "error", "message"),
     [
         ("out", lambda x: np.broadcast_to(x, x.shape), ValueError, "out: expected a writeable"),
-        ("v", misaligned, ValueError, "v: expected a writeable, aligned"),
+        ("v", misaligned, ValueError, "v: expected an aligned"),
+        ("v", np.ma.array, TypeError, "v: expected a NumPy array, got MaskedArray"),
         ("v", lambda x: x.astype(">f4"), ValueError, "v: .* native byte order"),
         ("v", torch.from_numpy, TypeError, "v: expected a NumPy array, got Tensor"),
         ("v", lambda x: x.tolist(), TypeError, "v: expected a NumPy array, got list"),
