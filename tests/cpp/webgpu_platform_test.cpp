@@ -189,7 +189,7 @@ TEST_F(WebGpuPlatform, TheLaunchesOfACallThatFailsAreDropped) {
 TEST_F(WebGpuPlatform, AValidationErrorIsThrownAndTheDeviceLivesOn) {
   webgpu::Driver& driver = *webgpu::queue_of(webgpu_adapter()).driver;
   EXPECT_THROW(driver.create_pipeline("broken", "fn main( {", 16, {}), Error);
-  const std::vector<webgpu::Command> overrun = {
+  std::vector<webgpu::Command> overrun = {
       webgpu::Copy{driver.create_buffer(16), nullptr, 0, 0, 32}};
   EXPECT_THROW(driver.submit(overrun), Error);
   check_webgpu(norm(rows(x_), rows(y_)));
