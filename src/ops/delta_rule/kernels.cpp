@@ -12,6 +12,7 @@ constexpr Row* kTable[] = {
 #ifdef DK_WITH_CUDA
     &row<kCudaDecode>,
 #ifdef DK_WITH_SM90
+    &row<kCudaHopperPremixed>,
     &row<kCudaHopper>,
 #endif
     &row<kCudaChunked>,

@@ -7,6 +7,7 @@
 namespace dk::delta_rule {
 
 extern const Kernel<Problem> kCudaDecode;
+extern const Kernel<Problem> kCudaHopperPremixed;
 extern const Kernel<Problem> kCudaHopper;
 extern const Kernel<Problem> kCudaChunked;
 extern const Kernel<Problem> kCudaRecurrent;

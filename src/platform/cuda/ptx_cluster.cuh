@@ -68,9 +68,10 @@ struct Cluster {
   }
 };
 
-// The grid's x is at most 8.
+// Each cluster has `blocks` blocks along the grid's x.
 template <auto kKernel, class... Args>
-void launch_clusters(const Context& context, const LaunchShape& shape, const Args&... args) {
+void launch_in_clusters(int64_t blocks, const Context& context, const LaunchShape& shape,
+                        const Args&... args) {
   static KernelSetup setup;
   cudaLaunchConfig_t config = {};
   cudaLaunchAttribute attributes[2] = {};
@@ -78,14 +79,20 @@ void launch_clusters(const Context& context, const LaunchShape& shape, const Arg
                        attributes[0])) {
     return;
   }
-  if (shape.grid.x > 1) {
+  if (blocks > 1) {
     cudaLaunchAttribute& size = attributes[config.numAttrs++];
     size.id = cudaLaunchAttributeClusterDimension;
-    size.val.clusterDim.x = config.gridDim.x;
+    size.val.clusterDim.x = static_cast<unsigned>(blocks);
     size.val.clusterDim.y = size.val.clusterDim.z = 1;
     config.attrs = attributes;
   }
   check_launch(cudaLaunchKernelEx(&config, kKernel, args...));
+}
+
+// The grid's x is at most 8, and is one cluster.
+template <auto kKernel, class... Args>
+void launch_clusters(const Context& context, const LaunchShape& shape, const Args&... args) {
+  launch_in_clusters<kKernel>(shape.grid.x, context, shape, args...);
 }
 
 }  // namespace dk::cuda

@@ -58,15 +58,15 @@ class Planner {
     const auto size = static_cast<float>(p_.key_dim) / 128;
     const auto chain_waves = static_cast<float>(
         ceil_div(scans_ * p_.value_heads * slices(p_.value_dim, kChainColumns), multiprocessors_));
-    float best = scan(sequences, length).time;
+    plan.time = scan(sequences, length).time;
     for (int64_t m = fewest; m <= std::min({kMostPieces, length / kShortestPiece, fill}); ++m) {
       const Choice first = summarise(sequences, m, length / m);
       const Choice last = scan(sequences * (m - 1), length / m);
       const auto steps = static_cast<float>(sequences * (m - 2));
       const float chain = chain_waves * (kChainStartTime + kChainStepTime * size * size * steps);
       const float time = first.time + chain + last.time + kColdStartTime;
-      if (time >= best) continue;
-      best = time;
+      if (time >= plan.time) continue;
+      plan.time = time;
       plan.schedule.span = length / m;
       plan.schedule.split_from = kFewestPieces * plan.schedule.span;
       plan.summary = first.variant;
@@ -129,6 +129,7 @@ Plan make_plan(Scans scans, const Context& context, std::span<const Variant> var
   Plan plan;
   plan.schedule.scans = static_cast<int>(scans.size());
   plan.scan = planner.scan(sequences.count, mean).variant;
+  plan.time = planner.scan(sequences.count, sequences.tokens).time;
   if (!context.invariant && !uneven) planner.try_splits(sequences.count, mean, kFewestPieces, plan);
   // Any one sequence might hold nearly all the tokens.
   if (!context.invariant && uneven) planner.try_splits(1, total, 2 * kFewestPieces, plan);
@@ -149,6 +150,11 @@ Plan make_plan(Scans scans, const Context& context, std::span<const Variant> var
                            (p.value_dim + p.key_dim) * p.key_dim;
   }
   return plan;
+}
+
+Plan whole_plan(const Problem& p, const Variant& variant) {
+  return {.scan = &variant,
+          .time = kBlockStartTime + variant.scan_time * static_cast<float>(p.sequences.tokens)};
 }
 
 void run_plan(Scans scans, const Context& context, Plan plan) {

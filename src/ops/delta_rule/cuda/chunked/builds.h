@@ -10,7 +10,8 @@
 
 namespace dk::delta_rule::chunked {
 
-enum class Gates { kPerHead, kPerChannel };
+// kPremixed is per channel too, with the schedule's Mixes.
+enum class Gates { kPerHead, kPerChannel, kPremixed };
 
 template <class T, Gates kGates>
 void launch_portable(Scans scans, const Context& context, const Schedule& schedule,
@@ -18,6 +19,9 @@ void launch_portable(Scans scans, const Context& context, const Schedule& schedu
 
 template <Gates kGates, int kValues>
 void launch_hopper(Scans scans, const Context& context, const Schedule& schedule, bool summarises);
+
+// Fills the Mixes, on Hopper.
+void launch_mixes(const Problem& p, const Context& context, const Mixes& mixes);
 
 // What the Hopper kernels move by TMA. Gates given per head are not among it.
 struct BoxedTensors {

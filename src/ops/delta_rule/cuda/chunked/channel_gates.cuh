@@ -31,6 +31,71 @@ __device__ __forceinline__ void store_patch(Tile& tile, PatchPlace at, const Pat
   Four::pack(patch[1]).store(tile.at(0, at.step, at.row + 1, at.channel));
 }
 
+// Token by token.
+template <class Function>
+__device__ __forceinline__ void for_patch(Function function) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) function(i / 4, i % 4);
+}
+
+// Turns patches of g into decays, as factors. They lie below each other, from `at`.
+template <int kCount>
+__device__ __forceinline__ void to_decays(const Problem& p, const DecayActivation& activate,
+                                          const float* dt_bias, PatchPlace at, Chunk chunk,
+                                          Patch (&patches)[kCount]) {
+  const auto for_all = [&](auto function) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      for_patch([&](int r, int c) {
+        patches[i][r][c] = function(patches[i][r][c], at.row + 2 * i + r, c);
+      });
+    }
+  };
+  if (p.decay_form == DK_DECAY_LOG) {
+    return for_all([](float g, int, int) { return cuda::fast_exp(g); });
+  }
+  const auto bias = cuda::Vector<float, 4>::load(dt_bias + at.step + at.channel);
+  if (p.decay_form == DK_DECAY_SOFTPLUS) {
+    for_all([&](float g, int, int c) { return activate.softplus(g + bias[c]); });
+  } else {
+    for_all([&](float g, int, int c) { return activate.bounded(g + bias[c]); });
+  }
+  for_all([&](float g, int row, int) { return row < chunk.rows ? cuda::fast_exp2(g) : 1.0F; });
+}
+
+__device__ __forceinline__ void apply_gate(const Problem& p, Patch& gate, float ceiling,
+                                           Patch& patch) {
+  if (p.gate_form != DK_GATE_ACTIVATED) {
+    for_patch([&](int r, int c) { gate[r][c] = ceiling * cuda::fast_sigmoid(gate[r][c]); });
+  }
+  for_patch([&](int r, int c) { patch[r][c] *= gate[r][c]; });
+}
+
+template <class GateSource>
+__device__ __forceinline__ void apply_erase(const Problem& p, GateSource& gates, PatchPlace at,
+                                            Patch& keys) {
+  Patch erase;
+  gates.take_erase(at, erase);
+  apply_gate(p, erase, gate_ceiling(p.gate_form), keys);
+}
+
+// To the stage's whole tile of v.
+template <class S, class GateSource>
+__device__ __forceinline__ void apply_write(const Problem& p, GateSource& gates, int lane,
+                                            Stage<S>& stage) {
+  PatchPlace at = {lane / 4 * 2, lane % 4 * 4, 0};
+  gates.start_write(at);
+#pragma unroll 2
+  for (; at.step < S::kValues; at.step += 16) {
+    Patch v;
+    Patch write;
+    load_patch(stage.v, at, v);
+    gates.take_write(at, write);
+    apply_gate(p, write, 1.0F, v);
+    store_patch(stage.v, at, v);
+  }
+}
+
 // From tiles that came with q and k. All gates are per channel, and only g may be fp32.
 template <class S>
 class StagedGates {
@@ -39,11 +104,21 @@ class StagedGates {
                                          Stage<S>& stage, PatchPlace /*first*/)
       : stage_(stage), wide_(p.g.dtype == DK_FLOAT32) {}
 
-  __device__ __forceinline__ void take_g(PatchPlace at, Patch& patch) const {
+  // Patches that lie below each other, from `at`.
+  template <bool kHasErase, int kCount>
+  __device__ __forceinline__ void take_g(PatchPlace at, Patch (&patches)[kCount]) const {
+    const auto load = [&](auto& tile) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        load_patch(tile, {at.row + 2 * i, at.channel, at.step}, patches[i]);
+      }
+    };
     if (wide_) {
-      load_patch(stage_.wide_g, at, patch);
+      load(stage_.wide_g);
+    } else if (kHasErase) {
+      load(stage_.g);
     } else {
-      load_patch(stage_.g, at, patch);
+      load(stage_.erase());
     }
   }
   __device__ __forceinline__ void take_erase(PatchPlace at, Patch& patch) const {
@@ -134,7 +209,10 @@ class StreamedGates {
     gate_.fetch(first.channel);
   }
 
-  __device__ __forceinline__ void take_g(PatchPlace at, Patch& patch) { next(g_, at, patch); }
+  template <bool kHasErase>
+  __device__ __forceinline__ void take_g(PatchPlace at, Patch (&patches)[1]) {
+    next(g_, at, patches[0]);
+  }
   __device__ __forceinline__ void take_erase(PatchPlace at, Patch& patch) {
     next(gate_, at, patch);
   }

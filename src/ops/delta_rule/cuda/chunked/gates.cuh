@@ -53,6 +53,11 @@ class DecayActivation {
   float bound_;
 };
 
+__device__ __forceinline__ float dt_bias_of(const Problem& p, int head, int channel) {
+  const bool given = p.dt_bias && channel < p.key_dim;
+  return given ? p.dt_bias.load<float>(p.dt_bias.offset(head, channel)) : 0.0F;
+}
+
 // The bits of a gate's first channel at token `row` of the chunk; 0 if absent or past the end.
 __device__ __forceinline__ uint32_t fetch_gate(Rows gate, Chunk chunk, int row) {
   return gate && row < chunk.rows ? cuda::fetch(gate.dtype, gate.at(chunk.token + row)) : 0;

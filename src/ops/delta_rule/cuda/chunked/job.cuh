@@ -15,10 +15,11 @@ enum class Task {
   kResiduals,  // The u of every token before beta multiplies it, in place of o.
   kGradients,  // It runs backward over the state's gradient. Its v is the gradient of o, and its o
                // that of the residuals.
+  kMixes,      // No scan: the chunk is prepared only for its `mix` and the factors of its tokens.
 };
 
 DK_INLINE constexpr bool reads_queries(Task task) {
-  return task == Task::kOutputs || task == Task::kGradients;
+  return task == Task::kOutputs || task == Task::kGradients || task == Task::kMixes;
 }
 
 // One launch of a chunked kernel.
@@ -52,7 +53,7 @@ struct alignas(16) Rows {
 struct Job {
   enum Kind { kNothing, kZeroOutput, kScan };
   Kind kind;
-  int batch, begin, length;
+  int sequence, batch, begin, length;
   int head, key_head;
   int column, columns;
   bool emits;       // It writes outputs.
@@ -63,6 +64,7 @@ struct Job {
   // The job's part of the Trail, if it leaves one.
   char* states;
   float* norms;
+  const char* mixes;  // Its first chunk's, if the schedule has any.
   Rows q, k, v, o, g, beta, erase, write;
 };
 
@@ -116,9 +118,10 @@ __device__ __forceinline__ GridPlace find_place(const Problem& p, const Pass& pa
           static_cast<int>(block % slices)};
 }
 
+// It fills `job` where it lies: held in registers, it would make the whole kernel spill.
 template <int kScans>
-__device__ __forceinline__ Job find_job(const Problem& p, const Pass& pass, ScanBlock own,
-                                        int block_columns) {
+__device__ __forceinline__ void find_job(const Problem& p, const Pass& pass, ScanBlock own,
+                                         int block_columns, Job& job) {
   const auto [slot, head, slice] = find_place(p, pass, own);
   const int scan = kScans == 1 ? 0 : own.scan;
   Piece piece = pass.schedule.piece(p.sequences, slot);
@@ -136,14 +139,14 @@ __device__ __forceinline__ Job find_job(const Problem& p, const Pass& pass, Scan
                        (pass.summarises ? first : sequence.length >= pass.schedule.hurry_from);
   const int width = hurries ? kNarrowestSlice : block_columns;
   const int value_slices = ceil_div(static_cast<int>(p.value_dim), width);
-  Job job = {};
+  job = {};
   job.transition = slice >= value_slices;
   job.column = (job.transition ? slice - value_slices : slice) * width;
   job.columns =
       lesser(width, static_cast<int>(job.transition ? p.key_dim : p.value_dim) - job.column);
   const bool in_this_pass = pass.summarises ? !last && !((first || scan == 1) && job.transition)
                                             : (last || !first) && !job.transition;
-  if (piece.count == 0 || job.columns <= 0 || !in_this_pass) return job;
+  if (piece.count == 0 || job.columns <= 0 || !in_this_pass) return;
 
   job.kind = sequence.padding ? Job::kZeroOutput : Job::kScan;
   const auto length = static_cast<unsigned>(sequence.length);
@@ -151,6 +154,7 @@ __device__ __forceinline__ Job find_job(const Problem& p, const Pass& pass, Scan
                                          kScans == 1 ? kPieceAlignment : kTileTokens);
   const int64_t from_end = piece.count - 1 - piece.index;
   const int64_t skipped = lesser((scan == 0 ? piece.index : from_end) * step, sequence.length);
+  job.sequence = static_cast<int>(piece.number);
   job.batch = static_cast<int>(sequence.batch);
   job.begin = static_cast<int>(sequence.begin + skipped);
   job.length = static_cast<int>(lesser(step, sequence.length - skipped));
@@ -181,6 +185,10 @@ __device__ __forceinline__ Job find_job(const Problem& p, const Pass& pass, Scan
   } else if (pass.summarises) {
     job.to = slice_of_summary(p, pass.schedule, scan, slot, job);
   }
+  if (const Mixes& mixes = pass.schedule.mixes; kScans == 1 && mixes.data != nullptr) {
+    job.mixes = mixes.at(
+        head, p.sequences.first_tile(piece.number, Mixes::kTokens) + skipped / Mixes::kTokens);
+  }
   if (kScans == 2 && job.transition) {
     job.mirror = slice_of_summary(p, pass.schedule, 1, slot - piece.index + from_end, job);
   }
@@ -191,7 +199,6 @@ __device__ __forceinline__ Job find_job(const Problem& p, const Pass& pass, Scan
                  int64_t{job.column} / 16 * Trail::key_blocks(p) * Trail::kBlockBytes;
     if (p.normalize_qk && job.column == 0) job.norms = trail.norms_of(head, tile);
   }
-  return job;
 }
 
 // Consecutive tokens of a job. `rows` is below a whole chunk only at the job's end.

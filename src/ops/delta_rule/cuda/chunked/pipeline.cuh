@@ -9,9 +9,11 @@
 
 #include "ops/delta_rule/cuda/chunked/prepare_channel.cuh"
 #include "ops/delta_rule/cuda/chunked/prepare_head.cuh"
+#include "ops/delta_rule/cuda/chunked/prepare_premixed.cuh"
 #include "ops/delta_rule/cuda/chunked/scan.cuh"
 #include "platform/cuda/device.h"
 #include "platform/cuda/launch.cuh"
+#include "platform/cuda/ptx_relay.cuh"
 
 namespace dk::delta_rule::chunked {
 
@@ -49,10 +51,11 @@ __device__ __forceinline__ int chunk_start(int done, int length) {
 template <Task kTask, class S, class Platform>
 __device__ __forceinline__ void prepare_chunks(const Problem& p,
                                                const typename Platform::Maps& maps, Stage<S>& stage,
-                                               Control<S>& control, int slot, int stages) {
-  using Preparer =
+                                               Control<S>& control, int slot, const Pass& pass) {
+  using Preparer = std::conditional_t<
+      S::kPremixed, PremixedPreparer<S, kTask>,
       std::conditional_t<S::kPerChannel, ChannelPreparer<S, typename Platform::GateSource, kTask>,
-                         HeadPreparer<S, kTask>>;
+                         HeadPreparer<S, kTask>>>;
   const Job& job = control.job;
   const int length = cuda::uniform(job.length);
   const bool emits = kTask != Task::kStateOnly && cuda::uniform(int{job.emits}) != 0;
@@ -60,32 +63,37 @@ __device__ __forceinline__ void prepare_chunks(const Problem& p,
     const int token = chunk_start<kTask, S>(done, length);
     return Chunk{token, lesser(S::kTokens, length - token)};
   };
-  const int round = stages * S::kTokens;
+  const int round = pass.stages * S::kTokens;
   const DecayActivation activate(p, job.head);
-  const Platform platform(p, maps, stage, control, slot, reads_queries(kTask));
+  Platform platform(p, maps, stage, control, slot, reads_queries(kTask));
   uint32_t parity = 0;
   for (int done = slot * S::kTokens;; done += round, parity ^= 1U) {
     const Chunk chunk = chunk_at(done);
+    if (kTask == Task::kOutputs && done < length)
+      platform.await_inputs(pass.schedule.inputs, chunk, round);
     if (done >= round) control.scanned[slot].wait(parity ^ 1U);
     if (done < length) platform.start_keys(chunk);
     if (done >= round && emits) platform.store_outputs(chunk_at(done - round));
     __syncwarp();
+    if (done < length) {
+      platform.start_values(chunk);
+      Preparer preparer(p, job, chunk, stage, activate, control.dt_bias);
+      platform.await_keys(chunk, parity);
+      __syncwarp();
+      preparer.prepare_keys(stage, control.factors[slot]);
+      platform.await_values(chunk, parity);
+      __syncwarp();
+      preparer.prepare_values(stage);
+      Platform::Mma::publish_tiles();
+      control.prepared[slot].arrive();
+    }
+    if (kTask == Task::kOutputs && done >= round)
+      platform.report_outputs(pass.schedule.outputs, done - round);
     if (done >= length) break;
-    platform.start_values(chunk);
-
-    Preparer preparer(p, job, chunk, stage, activate, control.dt_bias);
-    platform.await_keys(chunk, parity);
-    __syncwarp();
-    preparer.prepare_keys(stage, control.factors[slot]);
-    platform.await_values(chunk, parity);
-    __syncwarp();
-    preparer.prepare_values(stage);
-    Platform::Mma::publish_tiles();
-    control.prepared[slot].arrive();
 
     // Not earlier: a whole round ahead, many blocks lose to L2's size more than they gain.
     if (done + round < length) {
-      prefetch_rows<S::kTokens, 4>(job.beta, chunk_at(done + round), 1);
+      if (!S::kPremixed) prefetch_rows<S::kTokens, 4>(job.beta, chunk_at(done + round), 1);
       platform.prefetch(chunk_at(done + round));
     }
   }
@@ -129,21 +137,20 @@ template <int kScans, class S>
 __device__ __forceinline__ bool start_block(const Problem& p, const Pass& pass, ScanBlock own,
                                             Control<S>& control) {
   const auto thread = static_cast<int>(threadIdx.x);
-  if (cuda::has_indices(p.sequences)) cuda::wait_for_previous_grid();
-  if (thread == 0) control.job = find_job<kScans>(p, pass, own, S::kValues);
+  const cuda::Relay& relay = pass.schedule.inputs;
+  if (relay) cuda::join_relay(relay);
+  if (!relay && cuda::has_indices(p.sequences)) cuda::wait_for_previous_grid();
+  if (thread == 0) find_job<kScans>(p, pass, own, S::kValues, control.job);
   if (const int slot = thread - cuda::kWarpSize; slot >= 0 && slot < pass.stages) {
     control.keys_loaded[slot].init(1);
     control.values_loaded[slot].init(1);
     control.prepared[slot].init(cuda::kWarpSize);
     control.scanned[slot].init(S::kScanWarps * cuda::kWarpSize);
   }
-  cuda::wait_for_previous_grid();
+  if (!relay) cuda::wait_for_previous_grid();
   cuda::allow_next_grid();
   if (const int channel = S::kThreads - 1 - thread; channel < (S::kPerChannel ? S::kKeys : 1)) {
-    const int head = find_place(p, pass, own).head;
-    const bool given = p.dt_bias && channel < p.key_dim;
-    control.dt_bias[channel] =
-        given ? p.dt_bias.load<float>(p.dt_bias.offset(head, channel)) : 0.0F;
+    control.dt_bias[channel] = dt_bias_of(p, find_place(p, pass, own).head, channel);
   }
   if (kScans == 1 && p.o && !pass.summarises)
     cuda::zero_gaps(p.sequences, p.o, p.value_heads, p.value_dim);
@@ -166,7 +173,8 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   static_assert(S::kKeys <= S::kThreads);
   Control<S>& control = at_stage<Control<S>>(pass, pass.stages);
   if (threadIdx.x == 2 * cuda::kWarpSize) maps.prefetch(p);
-  if (!start_block<1>(p, pass, {0, blockIdx.x}, control)) return;
+  // With a relay, this grid must not end before the previous one, which later kernels rely on.
+  if (!start_block<1>(p, pass, {0, blockIdx.x}, control)) return cuda::wait_for_previous_grid();
 
   const int warp = cuda::warp_index();
   if (warp < S::kMaxStages) {
@@ -174,10 +182,10 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     if (warp >= pass.stages) return;
     if (Platform::kSkipsUnusedQueries && !control.job.emits) {
       prepare_chunks<Platform::kSkipsUnusedQueries ? Task::kStateOnly : Task::kOutputs, S,
-                     Platform>(p, maps, at_stage<Stage<S>>(pass, warp), control, warp, pass.stages);
+                     Platform>(p, maps, at_stage<Stage<S>>(pass, warp), control, warp, pass);
     } else {
       prepare_chunks<Task::kOutputs, S, Platform>(p, maps, at_stage<Stage<S>>(pass, warp), control,
-                                                  warp, pass.stages);
+                                                  warp, pass);
     }
   } else if (warp < S::kMaxStages + cuda::uniform(scan_warps<S>(control.job))) {
     Platform::become_scanner();
@@ -192,6 +200,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
       });
     }
     scanner.finish(control.job);
+    cuda::wait_for_previous_grid();
   }
 }
 
@@ -214,8 +223,7 @@ Launch plan_launch(const Problem& p, const Context& context, const Schedule& sch
             .summarises = summarises,
             .invariant = context.invariant,
             .error_flag = context.error_flag};
-  pass.stage_bytes = kStageBytes;
-  if (S::kStagesGates && !p.write) pass.stage_bytes -= sizeof(TokenTile<S, S::kValues>);
+  pass.stage_bytes = stage_bytes_of<S>(p);
   pass.stages = lesser(S::kMaxStages, room / pass.stage_bytes);
   const auto slices = [](int64_t columns, int width) {
     return ceil_div(static_cast<int>(columns), width);
@@ -228,14 +236,19 @@ Launch plan_launch(const Problem& p, const Context& context, const Schedule& sch
   const int64_t blocks = p.value_heads * (schedule.anchors * pass.anchor_slices +
                                           (summarises ? 0 : p.sequences.count * pass.slices));
   const int shared_bytes = pass.stages * pass.stage_bytes + kControlBytes;
-  return {{blocks, S::kThreads, shared_bytes, /*overlap=*/true}, pass};
+  // Two SMs share an instruction cache, so the blocks that summarise must not lie beside those that
+  // write outputs. With overlap, blocks would go wherever the last kernel ends first.
+  return {{blocks, S::kThreads, shared_bytes, /*overlap=*/!summarises}, pass};
 }
 
 template <class S, class Platform>
 void launch_pass(const Problem& p, const Context& context, const Schedule& schedule,
                  bool summarises) {
   const auto [shape, pass] = plan_launch<S>(p, context, schedule, summarises);
-  cuda::launch<chunked_kernel<S, Platform>>(context, shape, p, pass, typename Platform::Maps(p));
+  const typename Platform::Maps maps(p);
+  if (schedule.inputs)
+    return cuda::launch_pairs<chunked_kernel<S, Platform>>(context, shape, p, pass, maps);
+  cuda::launch<chunked_kernel<S, Platform>>(context, shape, p, pass, maps);
 }
 
 }  // namespace dk::delta_rule::chunked

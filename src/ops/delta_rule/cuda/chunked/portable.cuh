@@ -45,6 +45,12 @@ class Portable {
   static __device__ __forceinline__ void await_values(Chunk /*chunk*/, uint32_t /*parity*/) {}
   static __device__ __forceinline__ void finish_stores() {}
 
+  // These kernels take no part in relays.
+  static __device__ __forceinline__ void await_inputs(const cuda::Relay& /*relay*/, Chunk /*chunk*/,
+                                                      int /*round*/) {}
+  static __device__ __forceinline__ void report_outputs(const cuda::Relay& /*relay*/,
+                                                        int /*token*/) {}
+
   __device__ __forceinline__ void prefetch(Chunk chunk) const {
     constexpr int kTokens = S::kTokens;
     prefetch_rows<kTokens, 2 * S::kKeys>(job_.k, chunk, keys());

@@ -77,18 +77,7 @@ class ChannelPreparer {
   }
 
   __device__ __forceinline__ void prepare_values(Stage<S>& stage) {
-    if (!job_.write) return;
-    gates_.start_write(place(0));
-#pragma unroll 2
-    for (int step = 0; step < S::kValues; step += 16) {
-      const PatchPlace at = place(step);
-      Patch v;
-      Patch write;
-      load_patch(stage.v, at, v);
-      gates_.take_write(at, write);
-      apply_gate(write, 1.0F, v);
-      store_patch(stage.v, at, v);
-    }
+    if (job_.write) apply_write(p_, gates_, lane_, stage);
   }
 
  private:
@@ -132,37 +121,6 @@ class ChannelPreparer {
     return {{{upper.words[0], lower.words[0], upper.words[1], lower.words[1]}}};
   }
 
-  template <class Function>
-  static __device__ __forceinline__ void for_patch(Function function) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) function(i / 4, i % 4);
-  }
-
-  // The next decays, as factors.
-  __device__ __forceinline__ void take_decays(PatchPlace at, Patch& decay) {
-    gates_.take_g(at, decay);
-    if (p_.decay_form == DK_DECAY_LOG) {
-      for_patch([&](int r, int c) { decay[r][c] = cuda::fast_exp(decay[r][c]); });
-      return;
-    }
-    const auto bias = Quad::load(dt_bias_ + at.step + at.channel);
-    if (p_.decay_form == DK_DECAY_SOFTPLUS) {
-      for_patch([&](int r, int c) { decay[r][c] = activate_.softplus(decay[r][c] + bias[c]); });
-    } else {
-      for_patch([&](int r, int c) { decay[r][c] = activate_.bounded(decay[r][c] + bias[c]); });
-    }
-    for_patch([&](int r, int c) {
-      decay[r][c] = first_row() + r < chunk_.rows ? cuda::fast_exp2(decay[r][c]) : 1.0F;
-    });
-  }
-
-  __device__ __forceinline__ void apply_gate(Patch& gate, float ceiling, Patch& patch) const {
-    if (p_.gate_form != DK_GATE_ACTIVATED) {
-      for_patch([&](int r, int c) { gate[r][c] = ceiling * cuda::fast_sigmoid(gate[r][c]); });
-    }
-    for_patch([&](int r, int c) { patch[r][c] *= gate[r][c]; });
-  }
-
   // The warp's 16 channels: adds their share of L and P, and decays them in the tiles.
   template <bool kHasErase>
   __device__ __forceinline__ void decay_channels(Stage<S>& stage, Factors<S>& factors,
@@ -171,10 +129,12 @@ class ChannelPreparer {
     Patch q = {};
     Patch k;
     Patch e;
-    Patch decay;
+    Patch decays[1];
+    const Patch& decay = decays[0];
     if constexpr (kQueries) load_patch(stage.q(), at, q);
     load_patch(stage.k(), at, k);
-    take_decays(at, decay);
+    gates_.template take_g<kHasErase>(at, decays);
+    to_decays(p_, activate_, dt_bias_, at, chunk_, decays);
     for_patch([&](int r, int c) {
       if constexpr (S::kNarrowRange) {
         q[r][c] *= early.q[r];
@@ -182,11 +142,7 @@ class ChannelPreparer {
       }
       e[r][c] = k[r][c];
     });
-    if (kHasErase && (S::kStagesGates || p_.erase)) {
-      Patch erase;
-      gates_.take_erase(at, erase);
-      apply_gate(erase, gate_ceiling(p_.gate_form), e);
-    }
+    if (kHasErase && (S::kStagesGates || p_.erase)) apply_erase(p_, gates_, at, e);
 
     // The block of 2 tokens lies within the lane.
     const auto second = to_operand(kQueries ? q[1] : e[1], e[1]);
@@ -226,6 +182,7 @@ class ChannelPreparer {
       }
     }
 
+    if constexpr (kTask == Task::kMixes) return;
     if constexpr (kQueries) store_patch(stage.q(), at, q);
     store_patch(stage.k(), at, k);
     store_patch(stage.erase(), at, e);

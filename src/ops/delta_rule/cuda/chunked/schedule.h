@@ -21,6 +21,7 @@
 
 #include "core/kernel.h"
 #include "ops/delta_rule/problem.h"
+#include "platform/cuda/relay.h"
 
 namespace dk::delta_rule::chunked {
 
@@ -61,6 +62,19 @@ struct Trail {
   }
 };
 
+// The `mix` tile of each chunk of 16 tokens, where a launch of their own works them out.
+struct Mixes {
+  static constexpr int kTokens = 16;
+  static constexpr int kBytes = 2048;
+
+  int64_t tiles = 0;     // See Sequences::first_tile.
+  char* data = nullptr;  // [head, tile]
+
+  [[nodiscard]] DK_INLINE char* at(int head, int64_t tile) const {
+    return data + (head * tiles + tile) * kBytes;
+  }
+};
+
 struct Piece {
   Sequence sequence;
   int64_t number = 0;  // Of the sequence.
@@ -78,6 +92,11 @@ struct Schedule {
   // after the piece.
   float* summaries = nullptr;
   Trail trail;
+  Mixes mixes;
+  // Both or neither, for a Hopper kernel that splits nothing. It then does not wait for the kernel
+  // before it, but for each tile of `inputs`. It counts `outputs` down by the elements it writes,
+  // with a sequence's last tile taken as whole.
+  cuda::Relay inputs, outputs;
 
   [[nodiscard]] DK_INLINE bool splits() const { return split_from != kNever; }
 
@@ -114,10 +133,17 @@ struct Plan {
   const Variant* summary = nullptr;  // Only if the schedule splits.
   const Variant* scan = nullptr;
   size_t workspace_bytes = 0;
+  float time = 0;  // Nanoseconds, if one sequence of a packed call has all the tokens.
 };
 
 // The fastest plan that these variants allow. The narrowest comes first.
 Plan make_plan(Scans scans, const Context& context, std::span<const Variant> variants);
+
+// The plan that scans each sequence whole, with all blocks at once.
+Plan whole_plan(const Problem& p, const Variant& variant);
+
+// The Hopper kernel's builds for the problem's gates.
+std::span<const Variant> hopper_variants(const Problem& p);
 
 // The summaries take the start of the workspace. Only the last launch writes a state.
 void run_plan(Scans scans, const Context& context, Plan plan);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/delta_rule/cuda/chunked/pipeline.cuh"
+#include "platform/cuda/ptx_relay.cuh"
 #include "platform/cuda/sm90_tiles.cuh"
 
 namespace dk::delta_rule::chunked {
@@ -14,7 +15,6 @@ class Hopper {
   using Mma = cuda::WarpgroupMma;
   using GateSource = StagedGates<S>;
   static constexpr bool kSkipsUnusedQueries = true;
-  static_assert(S::kMaxStages % 4 == 0, "each role is made of whole warpgroups");
 
   struct Maps {
     explicit Maps(const Problem& p) {
@@ -44,6 +44,7 @@ class Hopper {
 
   // An even share of the registers is too few to scan.
   static __device__ __forceinline__ void become_preparer() {
+    static_assert(S::kMaxStages % 4 == 0, "each role is made of whole warpgroups");
     cuda::shrink_registers<kPreparerRegisters>();
   }
   static __device__ __forceinline__ void become_scanner() {
@@ -67,7 +68,11 @@ class Hopper {
         has_values_(cuda::uniform(job_.v.dtype) != 0) {}
 
   __device__ __forceinline__ void start_keys(Chunk chunk) const {
-    load(keys_loaded_, [&](auto visit) { for_keys(chunk, visit); });
+    if (!cuda::elect_one()) return;
+    load(keys_loaded_, S::kPremixed ? Mixes::kBytes : 0,
+         [&](auto visit) { for_keys(chunk, visit); });
+    if constexpr (S::kPremixed)
+      cuda::load_bytes(&stage_.mix, mix_of(chunk), Mixes::kBytes, keys_loaded_);
   }
 
   __device__ __forceinline__ void store_outputs(Chunk chunk) const {
@@ -88,12 +93,38 @@ class Hopper {
     __syncwarp();
   }
 
+  // Each lane looks at one of the warp's next chunks, which lie `round` tokens apart.
+  __device__ __forceinline__ void await_inputs(const cuda::Relay& relay, Chunk chunk, int round) {
+    if (!relay || chunk.token < ready_end_) return;
+    const int token = lesser(chunk.token + cuda::fresh_lane() * round, job_.length - 1);
+    uint32_t ready = 0;
+    for (;; cuda::pause_for_counter()) {
+      ready = __ballot_sync(cuda::kAllLanes, cuda::is_zero(relay.at(job_.sequence, token)));
+      if ((ready & 1U) != 0) break;
+    }
+    ready_end_ = chunk.token + __popc(ready & ~(ready + 1)) * round;
+    __syncwarp();
+    cuda::fence_global_proxy();
+  }
+
+  // For the chunk from `token`, which the warp has stored.
+  __device__ __forceinline__ void report_outputs(const cuda::Relay& relay, int token) const {
+    if (!relay || !cuda::elect_one()) return;
+    constexpr int kTile = cuda::Relay::kTokens;
+    const int tokens = token + S::kTokens < job_.length ? S::kTokens : kTile - token % kTile;
+    cuda::wait_for_stores();
+    cuda::fence_global_proxy();
+    cuda::count_down(relay.at(job_.sequence, token), tokens * job_.columns);
+  }
+
   static __device__ __forceinline__ void start_values(Chunk /*chunk*/) {}
 
   __device__ __forceinline__ void await_keys(Chunk chunk, uint32_t parity) const {
     keys_loaded_.wait(parity);
     finish_stores();
-    if (has_values_) load(values_loaded_, [&](auto visit) { for_values(chunk, visit); });
+    if (has_values_ && cuda::elect_one()) {
+      load(values_loaded_, 0, [&](auto visit) { for_values(chunk, visit); });
+    }
     if (chunk.rows < S::kTokens) for_keys(chunk, ZeroFrom{chunk.rows});
   }
 
@@ -111,6 +142,7 @@ class Hopper {
     };
     for_keys(chunk, visit);
     if (has_values_) for_values(chunk, visit);
+    if constexpr (S::kPremixed) cuda::prefetch_bytes(mix_of(chunk), Mixes::kBytes);
   }
 
  private:
@@ -144,6 +176,8 @@ class Hopper {
     if constexpr (S::kPerChannel) {
       if (p_.g.dtype == DK_FLOAT32) {
         visit(stage_.wide_g, maps_.g, at);
+      } else if (g_comes_as_erase(p_)) {
+        visit(stage_.erase(), maps_.g, at);
       } else {
         visit(stage_.g, maps_.g, at);
       }
@@ -162,10 +196,14 @@ class Hopper {
     }
   }
 
+  [[nodiscard]] __device__ __forceinline__ const char* mix_of(Chunk chunk) const {
+    return job_.mixes + int64_t{chunk.token} * (Mixes::kBytes / Mixes::kTokens);
+  }
+
+  // By one lane. The barrier also expects `bytes` from elsewhere.
   template <class ForTiles>
-  static __device__ __forceinline__ void load(cuda::Barrier& loaded, ForTiles for_tiles) {
-    if (!cuda::elect_one()) return;
-    uint32_t bytes = 0;
+  static __device__ __forceinline__ void load(cuda::Barrier& loaded, uint32_t bytes,
+                                              ForTiles for_tiles) {
     for_tiles([&]<class Tile>(Tile&, const cuda::TensorMap&, cuda::BoxOrigin) {
       bytes += Tile::kPanels * Tile::kRows * 128;
     });
@@ -188,10 +226,13 @@ class Hopper {
   int end_column_;
   bool queries_;
   bool has_values_;
+  int ready_end_ = 0;  // A relay has delivered those of the warp's chunks that begin before this.
 };
 
-template <Gates kGates, int kValues, bool kPerChannel = kGates == Gates::kPerChannel>
-using HopperShape = Shape<BFloat16, kGates, kPerChannel ? 16 : 32, 128, kValues, 8, kPerChannel>;
+template <Gates kGates, int kValues, int kPreparers = 8,
+          bool kPerChannel = kGates != Gates::kPerHead>
+using HopperShape =
+    Shape<BFloat16, kGates, kPerChannel ? 16 : 32, 128, kValues, kPreparers, kPerChannel>;
 
 template <Gates kGates, int kValues>
 void launch_hopper(Scans scans, const Context& context, const Schedule& schedule, bool summarises) {

@@ -22,7 +22,8 @@ template <class T, Gates kGates, int kChunkTokens, int kKeyChannels, int kValueC
           int kPreparingWarps, bool kHasGateTiles = false>
 struct Shape {
   using Element = T;
-  static constexpr bool kPerChannel = kGates == Gates::kPerChannel;
+  static constexpr bool kPerChannel = kGates != Gates::kPerHead;
+  static constexpr bool kPremixed = kGates == Gates::kPremixed;
   static constexpr bool kStagesGates = kHasGateTiles;
   static constexpr int kTokens = kChunkTokens;
   static constexpr int kKeys = kKeyChannels;  // Fewer are padded with zeros.
@@ -68,6 +69,9 @@ struct GateTiles : ChannelTiles<S> {
   TokenTile<S, S::kValues> write;  // Last, so that a call without it can leave it out.
 };
 
+// Where there is no erase to come in its tile, a 16-bit g does.
+DK_INLINE bool g_comes_as_erase(const Problem& p) { return !p.erase && p.g.dtype != DK_FLOAT32; }
+
 // Optional tiles come by inheritance: nvcc 13.0 gets the size of such a struct wrong on the device
 // if they are [[no_unique_address]] members.
 template <class S>
@@ -82,6 +86,10 @@ struct Stage
 
   __device__ __forceinline__ auto& erase() { return this->readers.template half<0>(); }
   __device__ __forceinline__ auto& q() { return this->readers.template half<1>(); }
+  // 16 bytes after a row's three matrices. In Mixes they hold the token's two Factors.
+  __device__ __forceinline__ float* spare_of_mix(int row) {
+    return reinterpret_cast<float*>(this->mix.at(row, 3 * S::kTokens));
+  }
   // k exp(G_last - G)
   __device__ __forceinline__ auto& k() {
     if constexpr (S::kPerChannel) {
@@ -91,6 +99,16 @@ struct Stage
     }
   }
 };
+
+// A call leaves out the tiles at the end of GateTiles that it has no use for.
+template <class S>
+int stage_bytes_of(const Problem& p) {
+  constexpr int kWhole = sizeof(Stage<S>);
+  if (!S::kStagesGates || p.write) return kWhole;
+  constexpr int kG = sizeof(TokenTile<S, S::kKeys>);
+  const int unused_g = p.g.dtype == DK_FLOAT32 ? 0 : (g_comes_as_erase(p) ? 2 * kG : kG);
+  return kWhole - unused_g - int{sizeof(TokenTile<S, S::kValues>)};
+}
 
 template <class S>
 struct alignas(16) Factors {

@@ -189,10 +189,10 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     auto& stage = chunked::at_stage<Stage<S>>(pass, warp);
     if (backward) {
       chunked::prepare_chunks<Task::kGradients, S, Platform>(gradients.p, gradients.maps, stage,
-                                                             control, warp, pass.stages);
+                                                             control, warp, pass);
     } else {
       chunked::prepare_chunks<Task::kResiduals, S, Platform>(states.p, states.maps, stage, control,
-                                                             warp, pass.stages);
+                                                             warp, pass);
     }
   } else if (warp < S::kMaxStages + cuda::uniform(chunked::scan_warps<S>(job))) {
     Platform::become_scanner();
