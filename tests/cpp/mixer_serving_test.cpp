@@ -72,6 +72,36 @@ TEST_P(Mixer, HeadsOfRealModels) {
   }
 }
 
+// With more heads, a relay's scan takes wider slices and leaves fewer blocks to the other ops.
+TEST_P(Mixer, LongPrefillsEndAnywhereInATile) {
+  if (kernel().name != "cuda_parts" && kernel().name != "cuda_hopper_relay") {
+    GTEST_SKIP() << "only the rows for prefill on CUDA work in tiles of this size";
+  }
+  const int64_t whole = small() ? 32 : 608;
+  for (const bool per_channel : {false, true}) {
+    for (const int64_t heads : {1, 12, 24}) {
+      if (small() && heads > 1) continue;
+      const MixerCase spec = {.key_heads = (heads + 3) / 4,
+                              .value_heads = heads,
+                              .key_dim = 128,
+                              .value_dim = heads == 12 ? 72 : 128,
+                              .slots = 3,
+                              .dtype = DK_BFLOAT16,
+                              .per_channel = per_channel};
+      with_server(spec, [&](MixerServer& server) {
+        server.serve({{.slot = 2, .tokens = whole + 17},
+                      {.slot = -1, .tokens = 40},
+                      {.slot = 0, .tokens = 33, .fresh = true},
+                      {.slot = 1, .tokens = 16}},
+                     {.unused_before = 3, .unused_after = 5});
+        server.serve(
+            {{.slot = 0, .tokens = whole / heads + 6}, {.slot = 2, .tokens = whole / heads + 6}},
+            {.packed = false});
+      });
+    }
+  }
+}
+
 // On an H100, the number of sequences chooses between two builds. Padding makes it up cheaply.
 TEST_P(Mixer, UsualHeadsAtEachBatchSize) {
   for (const int64_t count : {3, 133}) {

@@ -14,6 +14,11 @@ constexpr Row* kTable[] = {
 #endif
 #ifdef DK_WITH_CUDA
     &row<kCudaStep>,
+#endif
+#ifdef DK_WITH_SM90
+    &row<kCudaHopperRelay>,
+#endif
+#ifdef DK_WITH_CUDA
     &row<kCudaParts>,
     &row<kCudaGeneral>,
 #endif

@@ -8,6 +8,7 @@ namespace dk::mixer {
 
 extern const Kernel<Problem> kCudaHopperStep;
 extern const Kernel<Problem> kCudaStep;
+extern const Kernel<Problem> kCudaHopperRelay;
 extern const Kernel<Problem> kCudaParts;
 extern const Kernel<Problem> kCudaGeneral;
 extern const Kernel<Problem> kWebGpuGeneral;

@@ -18,8 +18,13 @@
 #include "ops/gated_norm/kernels.h"
 #include "ops/mixer/carver.h"
 #include "ops/mixer/kernels.h"
+#include "ops/mixer/relay.h"
 #include "ops/mixer/staging.h"
 #include "platform/cpu/threads.h"
+
+#ifdef DK_WITH_SM90
+#include "platform/cuda/hopper.h"
+#endif
 
 namespace dk::mixer {
 namespace {
@@ -51,8 +56,10 @@ int64_t handover_limit(const Problem& p, const Context& context) {
 
 class Parts {
  public:
-  Parts(const Problem& problem, const Context& context, uintptr_t workspace)
-      : p_(problem), context_(context), carver_(workspace) {
+  // `together` is optional, and runs the three ops in place of their tables.
+  Parts(const Problem& problem, const Context& context, uintptr_t workspace,
+        const Kernel<Trio>* together)
+      : p_(problem), context_(context), together_(together), carver_(workspace) {
     const delta_rule::Problem& rule = p_.rule;
     const int64_t count = rule.sequences.count;
     p_.handover.limit = handover_limit(p_, context);
@@ -76,6 +83,8 @@ class Parts {
 
   [[nodiscard]] size_t workspace_bytes() const { return carver_.used() + shared_bytes(); }
 
+  [[nodiscard]] Trio trio() const { return {convolution(), main_pass(), norm()}; }
+
   void run() const {
     const size_t bytes = shared_bytes();
     // Strict mode, or a malformed thread count, must refuse before anything is written.
@@ -83,6 +92,7 @@ class Parts {
     for_each(bytes,
              [](const Op& op, const Call& call) { report_falls(op, choose(Rows(op), call)); });
     if (stages()) stage();
+    if (together_ != nullptr) together_->run(trio(), shared_context());
     for_each(bytes,
              [](const Op& op, const Call& call) { dispatch(op, call, CallProfile::nested()); });
     // The norm's gate may have turned unused rows into NaN.
@@ -104,11 +114,17 @@ class Parts {
 
   // The parts use the rest of the workspace in turn.
   [[nodiscard]] size_t shared_bytes() const {
-    size_t bytes = 0;
+    size_t bytes = together_ != nullptr ? together_->workspace_bytes(trio(), context_) : 0;
     for_each(0, [&](const Op& op, const Call& call) {
       bytes = std::max(bytes, choose(Rows(op), call).row->workspace_bytes(call));
     });
     return bytes;
+  }
+
+  [[nodiscard]] Context shared_context() const {
+    Context context = context_;
+    context.workspace = carver_.next();
+    return context;
   }
 
   // Calls `visit(op, call)` for each part, in the order in which they run. Outside kernels are left
@@ -118,17 +134,18 @@ class Parts {
     const bool on_host = context_.device.type == DK_DEVICE_CPU;
     const dk_call options = {
         .workspace = carver_.next(), .workspace_bytes = bytes, .backend = on_host ? "cpu" : "cuda"};
-    Context context = context_;
-    context.workspace = options.workspace;
+    const Context context = shared_context();
     const auto part = [&](const Op& op, const auto& problem) {
       visit(Op{op.name, op.built_in}, Call{&problem, nullptr, &options, context});
     };
-    part(causal_conv::op, convolution());
-    for (int64_t j = 0; j < p_.checkpoints.per_sequence; ++j) {
-      part(delta_rule::op, checkpoint_pass(j));
+    if (together_ == nullptr) {
+      part(causal_conv::op, convolution());
+      for (int64_t j = 0; j < p_.checkpoints.per_sequence; ++j) {
+        part(delta_rule::op, checkpoint_pass(j));
+      }
+      part(delta_rule::op, main_pass());
+      part(gated_norm::op, norm());
     }
-    part(delta_rule::op, main_pass());
-    part(gated_norm::op, norm());
     if (p_.handover) {
       Problem last = p_;
       last.checkpoints = {};
@@ -229,6 +246,7 @@ class Parts {
 
   Problem p_;
   const Context& context_;
+  const Kernel<Trio>* together_;
   Carver carver_;
   View<3> mixed_;  // The convolution's output
   Staging staging_;
@@ -252,25 +270,49 @@ Verdict supports(const Problem& p, const Context& context) {
 }
 
 // Kernels choose by alignment, so planning uses an address that is aligned as a workspace is.
+constexpr uintptr_t kPlannedWorkspace = DK_WORKSPACE_ALIGNMENT;
+
+template <const Kernel<Trio>* kTogether>
 size_t workspace_bytes(const Problem& p, const Context& context) {
-  return Parts(p, context, DK_WORKSPACE_ALIGNMENT).workspace_bytes();
+  return Parts(p, context, kPlannedWorkspace, kTogether).workspace_bytes();
 }
 
+template <const Kernel<Trio>* kTogether>
 void run(const Problem& p, const Context& context) {
-  Parts(p, context, reinterpret_cast<uintptr_t>(context.workspace)).run();
+  Parts(p, context, reinterpret_cast<uintptr_t>(context.workspace), kTogether).run();
 }
 
 constexpr Kernel<Problem> parts_row(const char* name, Backend backend) {
   return {.name = name,
           .backend = backend,
           .supports = supports,
-          .workspace_bytes = workspace_bytes,
-          .run = run};
+          .workspace_bytes = workspace_bytes<nullptr>,
+          .run = run<nullptr>};
 }
+
+#ifdef DK_WITH_SM90
+Verdict relay_supports(const Problem& p, const Context& context) {
+  if (const Verdict verdict = supports(p, context); verdict.kind != Verdict::kAccepts) {
+    return verdict;
+  }
+  if (p.checkpoints.per_sequence > 0) return declines("it takes no checkpoints");
+  return kHopperRelay.supports(Parts(p, context, kPlannedWorkspace, &kHopperRelay).trio(), context);
+}
+#endif
 
 }  // namespace
 
 constinit const Kernel<Problem> kCudaParts = parts_row("cuda_parts", Backend::kCuda);
 constinit const Kernel<Problem> kCpuParts = parts_row("cpu_parts", Backend::kCpu);
+
+#ifdef DK_WITH_SM90
+constinit const Kernel<Problem> kCudaHopperRelay = {
+    .name = "cuda_hopper_relay",
+    .backend = Backend::kCuda,
+    .unavailable = cuda::needs_hopper,
+    .supports = relay_supports,
+    .workspace_bytes = workspace_bytes<&kHopperRelay>,
+    .run = run<&kHopperRelay>};
+#endif
 
 }  // namespace dk::mixer

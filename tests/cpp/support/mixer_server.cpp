@@ -233,13 +233,19 @@ MixerStates MixerServer::zeros() const {
 }
 
 MixerCase MixerTest::fitted(MixerCase spec) const {
-  if (kernel().name != "cuda_hopper_step") return spec;
-  spec.key_dim = spec.value_dim = 128;
+  if (kernel().name == "cuda_hopper_relay") {
+    spec.key_dim = std::max<int64_t>(spec.key_dim, 72);
+    spec.value_dim = (spec.value_dim + 7) / 8 * 8;
+  } else if (kernel().name == "cuda_hopper_step") {
+    spec.key_dim = spec.value_dim = 128;
+    spec.gate_dtype = 0;
+    spec.conv_bias = false;
+  } else {
+    return spec;
+  }
   spec.columns = std::min<int64_t>(spec.columns - spec.width, 0) + 4;
   spec.width = 4;
   spec.dtype = DK_BFLOAT16;
-  spec.gate_dtype = 0;
-  spec.conv_bias = false;
   return spec;
 }
 

@@ -89,11 +89,16 @@ struct Geometry {
   int64_t blocks;
 };
 
+inline int lane_bits_of(const Problem& p) {
+  int bits = 0;
+  while (kPiece << bits < p.channels) ++bits;
+  return bits;
+}
+
 // `threads_per_multiprocessor` bounds the grid.
 inline Geometry choose_geometry(const Problem& p, const Context& context,
                                 int threads_per_multiprocessor) {
-  int lane_bits = 0;
-  while (kPiece << lane_bits < p.channels) ++lane_bits;
+  const int lane_bits = lane_bits_of(p);
   const int threads = greater(1 << lane_bits, kLeastThreads);
   const int64_t most = cuda::device_info(context.device.index).multiprocessors *
                        greater(threads_per_multiprocessor / threads, 1);
@@ -244,11 +249,14 @@ struct Affine {
   float scale[kPiece];
   float offset[kPiece];
 
-  __device__ __forceinline__ Affine(const Problem& p, const Walk& walk) {
+  // The piece begins at `channel`, which may lie past the last.
+  __device__ __forceinline__ Affine(const Problem& p, int channel) {
     uint32_t weights[kPiece] = {};
     uint32_t biases[kPiece] = {};
-    fetch(p.weight, walk, weights);
-    fetch(p.bias, walk, biases);
+    if (channel < static_cast<int>(p.channels)) {
+      fetch(p.weight, channel, weights);
+      fetch(p.bias, channel, biases);
+    }
     const float shift = p.weight ? static_cast<float>(p.weight_shift) : 1.0F;
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) {
@@ -257,11 +265,19 @@ struct Affine {
     }
   }
 
-  static __device__ __forceinline__ void fetch(const View<1>& view, const Walk& walk,
-                                               uint32_t* bits) {
-    if (!view || !walk.has_channels()) return;
+  // Replaces the piece of z with that of y. `inverse` normalises the row of x.
+  __device__ __forceinline__ void apply(dk_norm_gate gate, const float* x, float inverse,
+                                        float* z) const {
 #pragma unroll
-    for (int i = 0; i < kPiece; ++i) bits[i] = cuda::fetch(view, view.offset(walk.channel() + i));
+    for (int i = 0; i < kPiece; ++i) {
+      z[i] = (x[i] * inverse * scale[i] + offset[i]) * activate(gate, z[i]);
+    }
+  }
+
+  static __device__ __forceinline__ void fetch(const View<1>& view, int channel, uint32_t* bits) {
+    if (!view) return;
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i) bits[i] = cuda::fetch(view, view.offset(channel + i));
   }
 };
 

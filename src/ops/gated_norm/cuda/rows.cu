@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kMostThreads, kResidentBlocks<T>)
   cuda::allow_next_grid();
   Inputs<T> inputs;
   if (walk.active()) inputs.load(p, walk);
-  const Affine affine(p, walk);
+  const Affine affine(p, walk.channel());
 
   for (Walk next = walk; !walk.done(); walk = next) {
     next = walk.next();
@@ -32,12 +32,7 @@ __global__ void __launch_bounds__(kMostThreads, kResidentBlocks<T>)
     for (const float value : sum) squares[0] += value * value;
     walk.sum_over_row(squares);
     if (!walk.active()) continue;
-    const float inverse = rsqrtf(squares[0] * per_channel + eps);
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
-      values[i] =
-          (sum[i] * inverse * affine.scale[i] + affine.offset[i]) * activate(p.gate, values[i]);
-    }
+    affine.apply(p.gate, sum, rsqrtf(squares[0] * per_channel + eps), values);
     Piece<T>::store(p.y, walk.offset(p.y), values);
     if constexpr (kIsMixed<T>) Piece<T>::store(p.sum, walk.offset(p.sum), sum);
   }

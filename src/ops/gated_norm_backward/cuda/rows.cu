@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kMostThreads)
   cuda::allow_next_grid();
   GradientInputs<T> inputs;
   if (kLoadsAhead && walk.active()) inputs.load(p, walk);
-  const Affine affine(f, walk);
+  const Affine affine(f, walk.channel());
   float grad_weight[kPiece] = {};
   float grad_bias[kPiece] = {};
 
