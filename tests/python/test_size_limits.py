@@ -43,6 +43,8 @@ TOO_LARGE = "overflow|allocate|fewer than 2\\^31|cannot run this call|can run th
 @pytest.mark.parametrize("name", NAMES)
 def test_results_that_fit_nowhere(device, name):
     for sizes in [(1, 2**47, 4), (1, 2**58, 4), (2**47, 1, 4), (2**30, 2**28, 4)]:
+        if name == "summary" and sizes[1] == 2**47:
+            continue  # Its results do not grow with T, so this call is valid.
         with pytest.raises((ValueError, RuntimeError, MemoryError), match=TOO_LARGE):
             calls(device, *sizes)[name]()
 
