@@ -264,7 +264,7 @@ void mixer(Call& call) {
   args.qk_eps = call.number("qk_eps");
   read_forms(call, args);
   args.eps = call.number("eps");
-  args.norm_gate = call.choice("activation", {"silu", "sigmoid"});
+  args.norm_gate = call.choice("norm_gate", {"silu", "sigmoid"});
   if (const double* shift = call.number("weight_shift")) args.weight_shift = *shift;
   args.slots = finish_slots(call, slots);
 

@@ -81,6 +81,7 @@ def mixer_with_state(module, **layout):
 def test_mixer_and_its_gradients(form, thorough):
     random = Random()
     inputs = random.mixer(tokens=3) | {"conv_bias": random.normal(160), "qk_eps": 0.1}
+    inputs |= {"norm_gate": "sigmoid", "eps": 0.2, "weight_shift": 1.0}
     inputs |= {"recurrent": random.normal(2, 4, 16, 24), "history": random.normal(2, 160, 3)}
     compare(mixer_with_state, inputs, form, gradients=thorough)
 

@@ -142,7 +142,7 @@ def test_every_option_reaches_the_kernel_and_the_parts(device):
         "lower_bound": -2.0,
         "gate_form": "twice_sigmoid",
         "head_order": "tiled",
-        "activation": "sigmoid",
+        "norm_gate": "sigmoid",
         "weight_shift": 1.0,
     }
     fused = new_state(device, 2, state_layout="vk")
@@ -256,7 +256,7 @@ def test_steps_that_overlap_see_the_journal_of_the_one_before(cuda):
         ("norm_weight", lambda x: x[1:], ValueError),
         ("key_heads", lambda _: 3, ValueError),
         ("state", lambda x: x.recurrent, TypeError),
-        ("activation", lambda _: "relu", ValueError),
+        ("norm_gate", lambda _: "relu", ValueError),
         ("checkpoint_state", lambda _: new_state("cpu", 1, journal_length=1), ValueError),
         ("checkpoint_state", lambda _: new_state("cpu", 1, state_layout="vk"), ValueError),
     ],

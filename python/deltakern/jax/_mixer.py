@@ -20,6 +20,7 @@ from deltakern.jax._state import MixerState, pools, with_pools
 _DRAFTS = ("old_journal", "token_slots", "checkpoint_slots")
 _ROWS = ("cu_seqlens", "read_slots", "write_slots", "fresh")
 _RULE_OPTIONS = ("scale", "decay_form", "lower_bound", "gate_form", "state_layout", "head_order")
+_NORM_OPTIONS = {"eps": "eps", "activation": "norm_gate", "weight_shift": "weight_shift"}
 
 
 def _through_parts(arrays: Arrays, options: Options, choice: Choice) -> Arrays:
@@ -49,7 +50,7 @@ def _through_parts(arrays: Arrays, options: Options, choice: Choice) -> Arrays:
     )
     norm = NORM.apply(
         {"x": rule["out"], "z": z, "weight": arrays.get("norm_weight")},
-        {name: options.get(name) for name in ("eps", "activation", "weight_shift")},
+        {name: options.get(source) for name, source in _NORM_OPTIONS.items()},
         {"out": outline(z)},
         choice,
     )
@@ -109,7 +110,7 @@ def gated_delta_mixer(
     lower_bound: float | None = None,
     gate_form: Literal["activated", "sigmoid", "twice_sigmoid"] = "sigmoid",
     head_order: Literal["grouped", "tiled"] = "grouped",
-    activation: Literal["silu", "sigmoid"] = "silu",
+    norm_gate: Literal["silu", "sigmoid"] = "silu",
     weight_shift: float = 0.0,
     read_slots: Array | None = None,
     write_slots: Array | None = None,
@@ -144,7 +145,7 @@ def gated_delta_mixer(
     options = {
         "key_heads": key_heads, "scale": scale, "qk_eps": qk_eps, "decay_form": decay_form,
         "lower_bound": lower_bound, "gate_form": gate_form, "state_layout": "kv",
-        "head_order": head_order, "eps": eps, "activation": activation,
+        "head_order": head_order, "eps": eps, "norm_gate": norm_gate,
         "weight_shift": weight_shift, "first_valid_slot": first_valid_slot,
     }
     # fmt: on

@@ -29,7 +29,7 @@ _OPERATION = _Mixer(
     inputs="qkv z a b conv_weight A_log dt_bias norm_weight conv_bias cu_seqlens fresh "
     "read_slots write_slots rejected token_slots checkpoint_positions checkpoint_slots",
     options="int key_heads, float? scale, float? qk_eps, str decay_form, float? lower_bound, "
-    "str gate_form, str state_layout, str head_order, float? eps, str activation, "
+    "str gate_form, str state_layout, str head_order, float? eps, str norm_gate, "
     "float? weight_shift, int first_valid_slot",
     results={
         "out": (new_dense, "z"),
@@ -64,7 +64,7 @@ def gated_delta_mixer(
     lower_bound: float | None = None,
     gate_form: Literal["activated", "sigmoid", "twice_sigmoid"] = "sigmoid",
     head_order: Literal["grouped", "tiled"] = "grouped",
-    activation: Literal["silu", "sigmoid"] = "silu",
+    norm_gate: Literal["silu", "sigmoid"] = "silu",
     weight_shift: float = 0.0,
     read_slots: Tensor | None = None,
     write_slots: Tensor | None = None,
@@ -93,7 +93,8 @@ def gated_delta_mixer(
         a, b: The rule's g and beta, raw by default: [B, T, Hv]. For KDA, a is [B, T, Hv, K].
         conv_weight, conv_bias: [C, W] and [C].
         A_log, dt_bias, scale, decay_form, lower_bound, gate_form, head_order: As in `delta_rule`.
-        norm_weight, eps, activation, weight_shift: As in `gated_rms_norm`.
+        norm_weight, eps, weight_shift: As in `gated_rms_norm`.
+        norm_gate: Its `activation`. The convolution's is always silu.
         key_heads: Hk.
         state: Advanced in place. None starts from zeros and stores nothing.
         qk_eps: As in `delta_rule`.
@@ -135,7 +136,7 @@ def gated_delta_mixer(
                        cu_seqlens, fresh, read_slots, write_slots, rejected, token_slots,
                        checkpoint_positions, checkpoint_slots)
     options = (key_heads, scale, qk_eps, decay_form, lower_bound, gate_form, layout, head_order,
-               eps, activation, weight_shift, first_valid_slot)
+               eps, norm_gate, weight_shift, first_valid_slot)
     # fmt: on
     given = (out, recurrent, history, journal, checkpoint_recurrent, checkpoint_history, error_flag)
     new = _NEW_OUTPUT if out is None else _NOTHING_NEW
@@ -165,7 +166,7 @@ def _through_parts(inputs: Tensors, options: Options, given: Tensors) -> Tensor:
         :_SERVING
     ]
     key_heads, scale, qk_eps, decay_form, lower_bound, gate_form, layout, head_order = options[:8]
-    eps, activation, weight_shift, _ = options[8:]
+    eps, norm_gate, weight_shift, _ = options[8:]
     out, *states, _, _, _, error_flag = given
     recurrent, history = (None if state is None else snapshot(state) for state in states)
     assert qkv is not None
@@ -208,7 +209,7 @@ def _through_parts(inputs: Tensors, options: Options, given: Tensors) -> Tensor:
         error_flag=error_flag,
     )
     y = gated_rms_norm(
-        o, z, norm_weight, eps=eps, activation=activation, weight_shift=weight_shift, out=out
+        o, z, norm_weight, eps=eps, activation=norm_gate, weight_shift=weight_shift, out=out
     )
     for state, advanced in zip(states, (recurrent, history), strict=True):
         if state is not None and advanced is not None:

@@ -83,7 +83,7 @@ def _mix(layer: Any, hidden: Tensor, cache: Any) -> Tensor:
         eps=norm.variance_epsilon,
         state=state,
         conv_bias=conv.bias,
-        activation="sigmoid" if norm.activation == "sigmoid" else "silu",
+        norm_gate="sigmoid" if norm.activation == "sigmoid" else "silu",
     )
     if resumes:
         if (count := getattr(entry, "cumulative_length_linear", None)) is not None:
