@@ -72,7 +72,11 @@ class CHeaders:
         self.value = _evaluate(expressions, folder)
 
     def listing(self):
+        headers = sorted((ROOT / "include/deltakern").iterdir())
+        text = "".join(path.read_text() for path in headers if path.suffix == ".h")
         listing = {
+            "headers": [path.name for path in headers],
+            "macros": re.findall(r"#define (DK_\w+)", text),
             "functions": self.functions,
             "types": self.typedefs,
             "constants": [f"{name} = {self.value[name]}" for name in self.constants],
@@ -123,7 +127,11 @@ def rust_listing():
                 if public or " for " in head:
                     listing.setdefault(head, []).extend(public)
             elif re.search(r"\bpub ", head):
-                facts = public if "struct" in head else members
+                variants = (
+                    f"{name} {{ {' '.join(fields.split())} }}" if fields else name
+                    for name, fields in _declarations(body, ",;")
+                )
+                facts = public if "struct" in head else list(variants)
                 if facts and "non_exhaustive" not in head:
                     facts.append(f"has {len(facts)} members")
                 listing[head] = facts + [f"is {trait}" for trait in derived]
