@@ -264,7 +264,8 @@ DK_TEST_EACH_KERNEL(CausalConvRings, "causal_conv");
 
 using CausalConvLargeOutputs = CausalConvConformance;
 
-// The CPU writes these past its caches, but only the rows that start a cache line: here every other.
+// The CPU writes these past its caches, but only the rows that start a cache line: here every
+// other.
 TEST_P(CausalConvLargeOutputs, InBothLayouts) {
   if (on_gpu() || small()) GTEST_SKIP() << "Only the CPU has a path for it, at full size.";
   for (const Layout layout : kBothLayouts) {

@@ -171,8 +171,10 @@ TEST_F(ThreadPool, HelpsWithOtherSharesFromTheirFarEnds) {
                                }};
   std::vector<int64_t> order;
   std::vector<int64_t> foreseen;
-  run_tasks_in_shares({.thread_pool = &in_turn}, 8, 64,
-                      [&](SharedTask task) { order.push_back(task.index); foreseen.push_back(task.likely_next); });
+  run_tasks_in_shares({.thread_pool = &in_turn}, 8, 64, [&](SharedTask task) {
+    order.push_back(task.index);
+    foreseen.push_back(task.likely_next);
+  });
   EXPECT_EQ(order, (std::vector<int64_t>{0, 1, 2, 5, 4, 3, 7, 6}));
   EXPECT_EQ(foreseen, (std::vector<int64_t>{1, 2, kNoTask, 4, 3, kNoTask, 6, kNoTask}));
 }

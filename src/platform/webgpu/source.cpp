@@ -147,9 +147,9 @@ std::string declare_tensor(const Tensor& tensor, int binding, const Limits& limi
   const Storage storage = storage_of(tensor, limits);
   std::string text = declare_position(tensor);
   if (tensor.bound()) {
-    text += wgsl("@group(0) @binding(", binding, ") var<storage, ",
-                   tensor.writable ? "read_write" : "read", "> $_data: array<", storage.element,
-                   ">;\n");
+    text +=
+        wgsl("@group(0) @binding(", binding, ") var<storage, ",
+             tensor.writable ? "read_write" : "read", "> $_data: array<", storage.element, ">;\n");
   }
   const auto define = [&](const std::string& name, const char* signature, const std::string& body) {
     if (users.find(tensor.name + name + "(") == std::string::npos &&

@@ -21,7 +21,8 @@ bool usable_in_place(const cpu::Tile& tile) {
 
 // The instruction sets with narrower vectors have no streaming stores.
 bool is_worth_streaming(const Problem& p) {
-  return kLanes >= 8 && p.sequences.batch * p.sequences.tokens * p.channels >= kLeastStreamedOutputs;
+  return kLanes >= 8 &&
+         p.sequences.batch * p.sequences.tokens * p.channels >= kLeastStreamedOutputs;
 }
 
 bool starts_line(const float* row) { return reinterpret_cast<uintptr_t>(row) % kCacheLine == 0; }
@@ -166,7 +167,8 @@ void Block::run(int64_t n, const Sequence& sequence, int64_t begin, int64_t end)
 
   if (begin > 0 || sequence.write_slot == kNoSlot) return;
   const int64_t skipped = history + sequence.length - p_.final_columns;
-  const bool still_staged = p_.y && end > 0 && strip_length(0, end) == sequence.length && skipped >= 0;
+  const bool still_staged =
+      p_.y && end > 0 && strip_length(0, end) == sequence.length && skipped >= 0;
   if (still_staged && !p_.ring_positions && !p_.seq_idx) {
     store_tile(state_tile(p_.final_state, sequence.write_slot, 0, p_.final_columns),
                staged_input(skipped), stride_);

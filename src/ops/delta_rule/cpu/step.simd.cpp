@@ -10,7 +10,8 @@ constexpr int kRows = 4;
 // The first pass for rows that are key channels. Each sum runs in the order of the panels' passes,
 // for the same bits.
 template <class T>
-__attribute__((noinline)) Lookahead read_key_major(const Chunk& chunk, cpu::Tile from, Lookahead ahead) {
+__attribute__((noinline)) Lookahead read_key_major(const Chunk& chunk, cpu::Tile from,
+                                                   Lookahead ahead) {
   constexpr int64_t kBlockBytes = kRows * kPanel * sizeof(T);
   const int64_t depth = chunk.depth;
   const int64_t width = chunk.width;
@@ -32,10 +33,7 @@ __attribute__((noinline)) Lookahead read_key_major(const Chunk& chunk, cpu::Tile
         Floats r = load(sums + column);
         Floats o = load(sums + width + column);
         DK_UNROLL for (int row = 0; row < kRows; ++row) {
-          Floats entry = load(state + row * stride + column);
-#ifdef TUNE_R
-asm("":"+v"(entry));
-#endif
+          const Floats entry = load(state + row * stride + column);
           r = multiply_add(probe[row], entry, r);
           o = multiply_add(query[row], entry, o);
         }
@@ -43,9 +41,7 @@ asm("":"+v"(entry));
         store(sums + width + column, o);
       }
       // The processor does not foresee reads that hop between rows. This assumes adjacent rows.
-#ifndef TUNE_F
       DK_UNROLL for (int64_t i = 0; i < kBlockBytes; i += kCacheLine) prefetch_near(next_rows, i);
-#endif
       next_rows = address_at(next_rows, kBlockBytes);
       ahead.advance<kBlockBytes>();
     }
@@ -62,17 +58,14 @@ DK_INLINE void update(const T* before, Floats decay, Floats key, const float* up
 
 // The second pass goes in the order of memory: backwards, or several rows at once, it is slower.
 template <class T>
-__attribute__((noinline)) void step_key_major(const Chunk& chunk, cpu::Tile from, cpu::Tile to, Lookahead ahead) {
+__attribute__((noinline)) void step_key_major(const Chunk& chunk, cpu::Tile from, cpu::Tile to,
+                                              Lookahead ahead) {
   constexpr int64_t kSpan = 4 * kPanel;  // Long enough to hide the lookahead's bookkeeping.
   const int64_t width = chunk.width;
   const float* updates = chunk.values;
   ahead = read_key_major<T>(chunk, from, ahead);
   for (int64_t column = 0; column < width; column += kPanel) chunk.solve(column);
-#ifdef TUNE_B
-  for (int64_t e = 0; e < chunk.depth; ++e) { const int64_t d = chunk.depth - TUNE_B - (e & -TUNE_B) + (e & (TUNE_B-1));
-#else
   for (int64_t d = 0; d < chunk.depth; ++d) {
-#endif
     const T* before = from.pointer<T>(d, 0);
     T* after = to.pointer<T>(d, 0);
     const Floats decay = broadcast(chunk.decays[d]);
@@ -91,7 +84,8 @@ __attribute__((noinline)) void step_key_major(const Chunk& chunk, cpu::Tile from
 
 // Rows are value channels, so a panel of them is read, solved and updated before the next.
 template <class T>
-__attribute__((noinline)) void step_value_major(const Chunk& chunk, cpu::Tile from, cpu::Tile to, Lookahead ahead) {
+__attribute__((noinline)) void step_value_major(const Chunk& chunk, cpu::Tile from, cpu::Tile to,
+                                                Lookahead ahead) {
   const int64_t depth = chunk.depth;
   for (int64_t first = 0; first < chunk.width; first += kPanel) {
     for (int64_t column = first; column < first + kPanel; column += kRows) {
@@ -102,10 +96,7 @@ __attribute__((noinline)) void step_value_major(const Chunk& chunk, cpu::Tile fr
         const Floats probe = load(chunk.readers + d);
         const Floats query = load(chunk.readers + depth + d);
         DK_UNROLL for (int row = 0; row < kRows; ++row) {
-          Floats entry = load(state + row * from.columns.stride + d);
-#ifdef TUNE_R
-asm("":"+v"(entry));
-#endif
+          const Floats entry = load(state + row * from.columns.stride + d);
           r[row] = multiply_add(probe, entry, r[row]);
           o[row] = multiply_add(query, entry, o[row]);
         }
@@ -170,12 +161,10 @@ bool try_step(const Problem& p, const Slice& slice, const Slice& next, bool inva
   const cpu::Tile next_state =
       next_reads ? next.state(p, p.initial_state, next.sequence.read_slot) : from;
   chunk.prepare(p, slice, 0, 1);
-#ifndef TUNE_N
   Upcoming upcoming;
   list_tensors({p, next, 0, lesser(next.sequence.length, int64_t{1})}, upcoming);
   upcoming.spread_over(1);
   upcoming.step();
-#endif
   if (from.dtype == DK_FLOAT32) step<float>(chunk, from, to, next_state);
   if (from.dtype == DK_BFLOAT16) step<BFloat16>(chunk, from, to, next_state);
   if (from.dtype == DK_FLOAT16) step<Float16>(chunk, from, to, next_state);
