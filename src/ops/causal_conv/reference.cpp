@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "ops/causal_conv/kernels.h"
+#include "platform/cpu/sequences.h"
 
 namespace dk::causal_conv {
 namespace {
@@ -38,17 +39,8 @@ void write_state(const Problem& p, const ExactChannel& channel, int64_t d) {
   }
 }
 
-void zero_output(const Problem& p, TokenRange tokens) {
-  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-    for (int64_t d = 0; d < p.channels; ++d) p.y.store(p.y.offset(0, token, d), 0.0);
-  }
-}
-
 void run(const Problem& p, const Context& /*context*/) {
-  if (p.y) {
-    zero_output(p, p.sequences.leading_gap());
-    zero_output(p, p.sequences.trailing_gap());
-  }
+  cpu::zero_gaps(p.sequences, p.y, p.channels);
   for (int64_t n = 0; n < p.sequences.count; ++n) {
     const bool stores = p.sequences[n].write_slot != kNoSlot;
     for (int64_t d = 0; d < p.channels; ++d) {

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "ops/causal_conv_backward/kernels.h"
+#include "platform/cpu/sequences.h"
 #include "platform/cpu/threads.h"
 
 namespace dk::causal_conv::backward {
@@ -38,8 +39,6 @@ class ChannelGradients {
     std::ranges::fill(grad_weight_, 0);
     grad_bias_ = 0;
     const Sequences& sequences = p_.forward.sequences;
-    zero_tokens(sequences.leading_gap(), d);
-    zero_tokens(sequences.trailing_gap(), d);
     for (int64_t n = 0; n < sequences.count; ++n) run_sequence(n, d);
     for (int64_t j = 0; p_.grad_weight && j < width_; ++j) {
       p_.grad_weight.store(p_.grad_weight.offset(d, j), grad_weight_[j]);
@@ -48,14 +47,6 @@ class ChannelGradients {
   }
 
  private:
-  void zero_tokens(TokenRange tokens, int64_t d) const {
-    for (const View<3>* view : {&p_.grad_x, &p_.grad_residual}) {
-      for (int64_t t = tokens.begin; *view && t < tokens.end; ++t) {
-        view->store(view->offset(0, t, d), 0.0);
-      }
-    }
-  }
-
   // Last token first, so that the outputs which an input reaches are done before it.
   void run_sequence(int64_t n, int64_t d) {
     const ExactChannel channel(p_.forward, n, d);
@@ -110,8 +101,14 @@ class ChannelGradients {
   double grad_bias_ = 0;
 };
 
+void zero_gaps(const Problem& p) {
+  cpu::zero_gaps(p.forward.sequences, p.grad_x, p.forward.channels);
+  cpu::zero_gaps(p.forward.sequences, p.grad_residual, p.forward.channels);
+}
+
 void run_reference(const Problem& p, const Context& /*context*/) {
   ChannelGradients gradients(p);
+  zero_gaps(p);
   for (int64_t d = 0; d < p.forward.channels; ++d) gradients.run(d);
 }
 
@@ -121,6 +118,7 @@ void run_threaded(const Problem& p, const Context& context) {
   const int64_t share = ceil_div(channels, workers);
   // Allocated first, so that running out of memory leaves the outputs untouched.
   std::vector<ChannelGradients> gradients(workers, ChannelGradients(p));
+  zero_gaps(p);
   cpu::parallel_for(context, workers, [&](int64_t worker) {
     const int64_t end = std::min(channels, (worker + 1) * share);
     for (int64_t d = worker * share; d < end; ++d) gradients[worker].run(d);

@@ -1,5 +1,7 @@
 #include "platform/cpu/sequences.h"
 
+#include <initializer_list>
+
 #include "platform/cpu/tile.h"
 
 namespace dk::cpu {
@@ -19,6 +21,16 @@ void zero_gaps(const Sequences& sequences, const View<4>& view, int64_t heads, i
   if (view.data == nullptr) return;
   zero_tokens(view, 0, sequences.leading_gap(), heads, channels);
   zero_tokens(view, 0, sequences.trailing_gap(), heads, channels);
+}
+
+void zero_gaps(const Sequences& sequences, const View<3>& view, int64_t channels) {
+  if (view.data == nullptr) return;
+  // One tile for each gap, as its tokens may be the dense axis.
+  for (const TokenRange gap : {sequences.leading_gap(), sequences.trailing_gap()}) {
+    if (gap.begin >= gap.end) continue;
+    fill_with_zeros(tile_at(view, view.offset(0, gap.begin), {gap.end - gap.begin, view.stride[1]},
+                            {channels, view.stride[2]}));
+  }
 }
 
 void zero_unused(const Sequences& sequences, const View<4>& view, int64_t heads, int64_t channels) {

@@ -11,7 +11,10 @@ namespace dk::cpu {
 // The packed tokens that belong to no sequence.
 void zero_gaps(const Sequences& sequences, const View<4>& view, int64_t heads, int64_t channels);
 
-// Those, and the tokens of padding sequences.
+// Likewise for [batch, token, channel].
+void zero_gaps(const Sequences& sequences, const View<3>& view, int64_t channels);
+
+// The gaps, and the tokens of padding sequences.
 void zero_unused(const Sequences& sequences, const View<4>& view, int64_t heads, int64_t channels);
 
 }  // namespace dk::cpu

@@ -2,6 +2,7 @@
 #include "ops/causal_conv/cpu/block.h"
 #include "ops/causal_conv/cpu/rows.h"
 #include "ops/causal_conv/cpu/spans.h"
+#include "platform/cpu/sequences.h"
 #include "platform/cpu/shares.h"
 #include "platform/cpu/threads.h"
 
@@ -52,7 +53,7 @@ size_t workspace_bytes(const Problem& p, const Context& /*context*/) {
 
 void run(const Problem& p, const Context& context) {
   const int64_t threads = cpu::thread_count(context);
-  zero_gaps(p, p.y);
+  cpu::zero_gaps(p.sequences, p.y, p.channels);
 
   const Tiling tiling = choose_tiling(p);
   const int64_t blocks = ceil_div(p.channels, tiling.channels);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "ops/causal_conv/problem.h"
-#include "platform/cpu/tile.h"
 
 namespace dk::causal_conv::DK_ISA {
 
@@ -29,17 +28,6 @@ DK_INLINE void for_each_sequence(const Sequences& sequences, TokenRange span, Vi
     }
   }
   for (; n < sequences.count && start(n) < span.end; ++n) visit(n, start(n));
-}
-
-// Zeroes the tokens of no sequence in `view`, if that is present.
-DK_INLINE void zero_gaps(const Problem& p, const View<3>& view) {
-  const TokenRange gaps[] = {p.sequences.leading_gap(), p.sequences.trailing_gap()};
-  for (const TokenRange& gap : gaps) {
-    if (!view || gap.begin >= gap.end) continue;
-    cpu::fill_with_zeros(cpu::tile_at(view, view.offset(0, gap.begin),
-                                      {gap.end - gap.begin, view.stride[1]},
-                                      {p.channels, view.stride[2]}));
-  }
 }
 
 // Whether memory is best read along the tokens of `view`.

@@ -4,6 +4,7 @@
 #include "ops/causal_conv/cpu/spans.h"
 #include "ops/causal_conv_backward/cpu/block.h"
 #include "ops/causal_conv_backward/cpu/rows.h"
+#include "platform/cpu/sequences.h"
 
 namespace dk::causal_conv::backward::DK_ISA {
 namespace {
@@ -109,8 +110,8 @@ size_t workspace_bytes(const Problem& p, const Context& /*context*/) {
 }
 
 void run(const Problem& p, const Context& context) {
-  shared::zero_gaps(p.forward, p.grad_x);
-  shared::zero_gaps(p.forward, p.grad_residual);
+  cpu::zero_gaps(p.forward.sequences, p.grad_x, p.forward.channels);
+  cpu::zero_gaps(p.forward.sequences, p.grad_residual, p.forward.channels);
   Schedule(p).run(context);
 }
 

@@ -7,6 +7,7 @@
 #include "ops/delta_rule/cpu/rows.h"
 #include "ops/delta_rule/cpu/slice.h"
 #include "ops/delta_rule/gates.h"
+#include "platform/cpu/sequences.h"
 #include "platform/cpu/tasks.h"
 
 namespace dk::delta_rule {
@@ -113,7 +114,7 @@ void run(const Problem& p, const Context& context) {
     cpu::Arena<double> arena{static_cast<double*>(memory)};
     run_slice(p, slices[index], context.invariant, Scratch(p, arena));
   });
-  zero_gaps(p);
+  cpu::zero_gaps(p.sequences, p.o, p.value_heads, p.value_dim);
 }
 
 }  // namespace

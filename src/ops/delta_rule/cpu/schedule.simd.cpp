@@ -1,6 +1,7 @@
 // Cuts a call into slices, and shares them among threads.
 #include "ops/delta_rule/cpu/chunk.h"
 #include "ops/delta_rule/cpu/rows.h"
+#include "platform/cpu/sequences.h"
 #include "platform/cpu/shares.h"
 #include "platform/cpu/threads.h"
 
@@ -75,7 +76,7 @@ size_t workspace_bytes(const Problem& p, const Context& /*context*/) {
 
 void run(const Problem& p, const Context& context) {
   const int64_t threads = cpu::thread_count(context);
-  zero_gaps(p);
+  cpu::zero_gaps(p.sequences, p.o, p.value_heads, p.value_dim);
   if (p.sequences.count == 0) return;
   const Slices slices{p, slice_width(p, threads)};
   const int64_t count = slices.count();
@@ -84,10 +85,12 @@ void run(const Problem& p, const Context& context) {
     const int64_t end = lesser((shared.index + 1) * per_task, count);
     for (int64_t i = shared.index * per_task; i < end; ++i) {
       const int64_t next = i + 1 < end ? i + 1 : shared.likely_next * per_task;
-      run_slice(p, slices[i], next >= 0 ? slices[next] : Slice{}, context.invariant, shared.scratch);
+      run_slice(p, slices[i], next >= 0 ? slices[next] : Slice{}, context.invariant,
+                shared.scratch);
     }
   };
-  cpu::run_tasks_in_shares(context, ceil_div(count, per_task), scratch_bytes(p, slices.width), task);
+  cpu::run_tasks_in_shares(context, ceil_div(count, per_task), scratch_bytes(p, slices.width),
+                           task);
 }
 
 }  // namespace dk::delta_rule::DK_ISA

@@ -67,16 +67,4 @@ struct Slices {
   }
 };
 
-// Zeroes the outputs of packed tokens that belong to no sequence.
-DK_INLINE void zero_gaps(const Problem& p) {
-  if (!p.o) return;
-  const TokenRange gaps[] = {p.sequences.leading_gap(), p.sequences.trailing_gap()};
-  for (const TokenRange& gap : gaps) {
-    for (int64_t token = gap.begin; token < gap.end; ++token) {
-      cpu::fill_with_zeros(cpu::tile_at(p.o, p.o.offset(0, token), {p.value_heads, p.o.stride[2]},
-                                        {p.value_dim, p.o.stride[3]}));
-    }
-  }
-}
-
 }  // namespace dk::delta_rule
