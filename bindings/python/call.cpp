@@ -196,13 +196,11 @@ void Call::run(const EntryPoints& op) {
     provide_workspace(op, call);
     status = launch();
   }
-  if (status != DK_OK && !exception_) {
-    const std::string message = dk_last_error();  // A warning filter could call the library.
-    issue_warnings();
-    raise(status, message);
-  }
+  if (status == DK_OK && !exception_) return;
+  const std::string message = dk_last_error();  // A warning filter could call the library.
   issue_warnings();
-  conclude(status);
+  if (exception_) std::rethrow_exception(exception_);
+  raise(status, message);
 }
 
 Call& Call::current() { return *thread_state().call; }

@@ -40,7 +40,8 @@ class BoundOp {
  public:
   explicit BoundOp(const bindings::Op& op) : op_(op) {}
 
-  // `backend` is None for the process's request.
+  // `backend` is None for the process's request. The warnings of a call that ran are left for
+  // `issue_warnings`, which raises if a filter makes them errors.
   void call(Framework& framework, Arguments arguments, nb::handle backend) const;
 
  private:

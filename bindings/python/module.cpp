@@ -51,6 +51,7 @@ void bind_ops(nb::module_& module) {
                               nb::handle backend) {
           bound.call(framework, {PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()},
                      backend);
+          issue_warnings();
         },
         nb::arg(), nb::arg(), nb::arg().none());
   }

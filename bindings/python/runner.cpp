@@ -76,6 +76,7 @@ class Runner {
       if (!tensor.is_none()) written.append(tensor);
     }
     if (written.size() != 0) mark_written_(written);
+    issue_warnings();
     return outputs;
   }
 

@@ -207,6 +207,17 @@ def test_a_failed_launch_warns_once_and_advances_the_state_once():
     assert_close(state, expected)
 
 
+def test_autograd_sees_a_write_whose_warning_is_raised():
+    state = random("cpu", 2, 4, 16, 24)
+    loss = (torch.ones_like(state, requires_grad=True) * state).sum()
+    with registered(fail_to_launch), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(deltakern.FallbackWarning):
+            delta_rule(**rule_inputs("cpu"), initial_state=state, final_state=state)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_strict_mode_raises_in_place_of_the_warning():
     state = torch.zeros(2, 4, 16, 24)
     with (
