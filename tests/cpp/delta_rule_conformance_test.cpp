@@ -214,6 +214,18 @@ TEST_P(DeltaRuleConformance, StatesOfDifferentDtypesAndStrides) {
   }
 }
 
+TEST_P(DeltaRuleConformance, StepsBetweenStatesOfDifferentRowStrides) {
+  for (const dk_state_layout layout : {DK_STATE_KV, DK_STATE_VK}) {
+    for (Case spec : typical_delta_rules({.tokens = 1}, small())) {
+      spec.state_layout = layout;
+      DeltaRuleCall call(spec);
+      call.initial_state.lay_out(Layout::kProjection, 2);
+      call.description += "; wider rows in the initial state";
+      check(call);
+    }
+  }
+}
+
 TEST_P(DeltaRuleConformance, GroupedAndTiledHeads) {
   for (const dk_head_order order : {DK_HEADS_GROUPED, DK_HEADS_TILED}) {
     check_feature([&](Case& spec) {

@@ -6,6 +6,9 @@
 
 namespace dk::delta_rule {
 
+// The rows of a state that decode reads side by side.
+inline constexpr int kRowsAtOnce = 4;
+
 inline Verdict simd_supports(const Problem& p, const Context& /*context*/) {
   return p.q.dtype == DK_FLOAT64 ? declines("it computes in float32") : accepts();
 }

@@ -3,13 +3,11 @@
 
 #include <cstdint>
 
+#include "ops/delta_rule/cpu/rows.h"
 #include "ops/mixer/problem.h"
 #include "platform/cpu/isa.h"
 
 namespace dk::mixer {
-
-// The rows of a state that a pass reads side by side.
-inline constexpr int kRowsAtOnce = 4;
 
 // The longest sequence that goes token by token. Others are faster in chunks.
 DK_INLINE int64_t longest_step(const Problem& p, int64_t decode = 4) {
@@ -28,7 +26,8 @@ inline Verdict simd_supports(const Problem& p, const Context& context) {
     return declines("it computes in float32");
   }
   if (context.invariant) return declines("its bits depend on what the journal holds");
-  if (p.rule.key_dim % kRowsAtOnce != 0 || p.rule.value_dim % kRowsAtOnce != 0) {
+  if (p.rule.key_dim % delta_rule::kRowsAtOnce != 0 ||
+      p.rule.value_dim % delta_rule::kRowsAtOnce != 0) {
     return declines("K and V must be multiples of 4");
   }
   constexpr int64_t kAmpleGroups = 8;

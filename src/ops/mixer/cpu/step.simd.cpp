@@ -2,14 +2,18 @@
 // entries that it lacks, so a token that goes to the journal only reads the pool. Long sequences
 // are passed on to prefill.h.
 #include "ops/delta_rule/cpu/gate_rows.h"
+#include "ops/delta_rule/cpu/passes.h"
 #include "ops/delta_rule/gates.h"
-#include "ops/mixer/cpu/passes.h"
 #include "ops/mixer/cpu/prefill.h"
+#include "ops/mixer/cpu/rows.h"
 #include "ops/mixer/kernels.h"
 #include "platform/cpu/threads.h"
 
 namespace dk::mixer::DK_ISA {
 namespace {
+
+using rule::Pace;
+using rule::Pair;
 
 // State entries below which waking a thread costs more than it saves.
 constexpr int64_t kLeastTaskWork = 32768;
@@ -108,7 +112,7 @@ class Step {
     const cpu::Tile stored = tile(pool, turn_.read_slot, head(member));
     const cpu::Tile copy = copy_at(spare_);
     load_tile(stored, spare_, copy.rows.stride);
-    apply_entries(copy, spare_, member, turn_.pending, idle_pace());
+    apply_entries(copy, copy, member, turn_.pending, idle_pace());
     const cpu::Tile unpadded = copy.part(0, stored.rows.size, 0, stored.columns.size);
     return key_major_ ? unpadded : unpadded.transposed();
   }
@@ -240,8 +244,8 @@ class Step {
       }
     }
     const cpu::Tile stored = state(member, slot_);
-    with_passes(stored.dtype, key_major_,
-                [&](auto passes) { decltype(passes)::read(stored, probes, sums, pace); });
+    rule::with_passes(stored.dtype, key_major_,
+                      [&](auto passes) { decltype(passes)::read(stored, probes, sums, pace); });
     const float beta = gates.beta();
     const float overlap = dots(k, q, k, q, keys).first;
     const auto scale = static_cast<float>(p_.rule.scale);
@@ -267,15 +271,15 @@ class Step {
   // Moves the first `count` entries into the state. One in the pool goes to the write slot.
   void apply(int64_t member, int64_t count, const Pace& pace) const {
     const cpu::Tile from = state(member, slot_);
-    void* to = state(member, turn_.write_slot).data;
-    if (count > 0 || to != from.data) apply_entries(from, to, member, count, pace);
+    const cpu::Tile to = state(member, turn_.write_slot);
+    if (count > 0 || to.data != from.data) apply_entries(from, to, member, count, pace);
   }
 
-  void apply_entries(const cpu::Tile& from, void* to, int64_t member, int64_t count,
-                     const Pace& pace) const {
-    const Entries entries = {key(0), decay(0, member), update(0, member), stride_, count};
-    with_passes(from.dtype, key_major_,
-                [&](auto passes) { decltype(passes)::apply(from, to, entries, pace); });
+  void apply_entries(const cpu::Tile& from, const cpu::Tile& to, int64_t member, int64_t count,
+                     Pace pace) const {
+    const rule::Entries entries = {key(0), decay(0, member), update(0, member), stride_, count};
+    rule::with_passes(from.dtype, key_major_,
+                      [&](auto passes) { decltype(passes)::apply(from, to, entries, pace); });
   }
 
   void store_slot(int64_t slot) { store_states(p_.rule.final_state, p_.conv_state, slot); }
