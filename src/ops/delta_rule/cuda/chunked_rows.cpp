@@ -61,8 +61,8 @@ Plan premixed_plan(const Problem& p, const Context& context) {
 }
 
 Verdict premixed_supports(const Problem& p, const Context& context) {
-  if (const Verdict shared = hopper_supports(p, context); shared.kind != Verdict::kAccepts) {
-    return shared;
+  if (hopper_supports(p, context).kind != Verdict::kAccepts) {
+    return declines("cuda_hopper does not take the call");
   }
   if (!p.g_per_channel) return declines("g is not per channel");
   if (context.invariant)

@@ -2,8 +2,7 @@
 //
 // They have half of the card's SMs for both, so instructions bound them and not memory. Unlike
 // their ops' own kernels they take one dtype and one width, and have no branch among a task's
-// tokens. Their results have the same bits. A warp takes one task at a time, earliest tokens first,
-// and blockIdx.y is the sequence.
+// tokens. A warp takes one task at a time, earliest tokens first, and blockIdx.y is the sequence.
 #pragma once
 
 #include <cstdint>

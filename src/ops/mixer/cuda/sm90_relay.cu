@@ -91,6 +91,7 @@ Verdict supports(const Trio& trio, const Context& context) {
   if (chunked::hopper_supports(rule, context).kind != Verdict::kAccepts) {
     return declines("the rule's cuda_hopper does not take its part");
   }
+  if (context.invariant) return declines("large batches get other kernels for the two sides");
   const auto fits = [](const auto& view, int axis, int64_t bytes) {
     return view.has_aligned_rows(axis, bytes) && std::abs(view.stride[1]) < chunked::kMaxCount;
   };
