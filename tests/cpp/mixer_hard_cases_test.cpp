@@ -9,8 +9,8 @@
 namespace dk::test {
 namespace {
 
-constexpr Tensor MixerCall::* kTokenInputs[] = {&MixerCall::qkv, &MixerCall::z, &MixerCall::g,
-                                                &MixerCall::beta};
+constexpr Tensor MixerCall::*kTokenInputs[] = {&MixerCall::qkv, &MixerCall::z, &MixerCall::g,
+                                               &MixerCall::beta};
 
 // The call with these indices of its batch (axis 0) or token (axis 1) axis.
 MixerCall take(MixerCall call, int axis, const Integers& indices) {
@@ -41,6 +41,14 @@ class MixerHardCases : public MixerTest {
   // Much quicker than a server's check, but y is rounded as the call's is.
   static MixerOutcome by_reference(const MixerCall& call) {
     return call.run({"mixer", "reference", "reference"});
+  }
+
+  static void expect_as_reference(const MixerOutcome& outcome, const MixerCall& call) {
+    const MixerOutcome expected = by_reference(call);
+    const double limit = error_limit(call.spec.dtype);
+    EXPECT_LE(relative_error(outcome.y, expected.y), limit) << call.spec.describe();
+    EXPECT_LE(relative_error(outcome.pools.state, expected.pools.state), limit)
+        << call.spec.describe();
   }
 
   // Tensor cores and the Hopper step need 16 bits. Elsewhere float32 is the sharper test.
@@ -106,12 +114,15 @@ TEST_P(MixerHardCases, DecayHasNoLowerBound) {
 TEST_P(MixerHardCases, InfiniteDecayClearsTheState) {
   for (const int64_t capacity : {0, 4}) {
     const MixerCase spec = {.capacity = capacity, .slots = 1, .decay_form = DK_DECAY_LOG};
-    with_servers(spec, [](MixerServer& server) {
+    with_servers(spec, [&](MixerServer& server) {
       for (const int64_t tokens : lengths()) {
         server.frame({{.tokens = tokens}});
         server.call.g.fill(1, tokens / 2, tokens / 2 + 1, -INFINITY);
         server.run_framed();
-        server.serve({{}});
+        // The states were just checked. One token's q can magnify their error, so the step is
+        // judged from what it reads.
+        server.frame({{}});
+        if (const auto step = attempt(server.call)) expect_as_reference(*step, server.call);
       }
     });
   }
@@ -124,11 +135,7 @@ TEST_P(MixerHardCases, StateBeyondTheRangeOfFloat16) {
         {.key_dim = 64, .value_dim = 32, .capacity = 4, .slots = 1, .dtype = DK_FLOAT16}, kernel());
     server.call.pools.state.scale(1e6);
     server.frame({{.tokens = tokens}});
-    const std::optional<MixerOutcome> outcome = attempt(server.call);
-    if (!outcome) continue;
-    const MixerOutcome expected = by_reference(server.call);
-    EXPECT_LE(relative_error(outcome->y, expected.y), error_limit(DK_FLOAT16)) << tokens;
-    EXPECT_LE(relative_error(outcome->pools.state, expected.pools.state), error_limit(DK_FLOAT16));
+    if (const auto outcome = attempt(server.call)) expect_as_reference(*outcome, server.call);
   }
 }
 
@@ -202,6 +209,11 @@ TEST_P(MixerHardCases, EachTokenTensorInTurnSpansNineGigabytes) {
     if (!refuses && far.status == DK_ERROR_UNSUPPORTED) continue;
     EXPECT_EQ(far.status, refuses ? DK_ERROR_UNSUPPORTED : DK_OK) << far.message;
     EXPECT_EQ(far.message.find("BindingSize") != std::string::npos, refuses) << far.message;
+    if (kernel().name ==
+        "cuda_parts") {  // Such strides give its ops other kernels, and other bits.
+      expect_as_reference(far, server.call);
+      continue;
+    }
     EXPECT_EQ(bit_difference(far.y, refuses ? call.y : near->y), "") << "tensor " << which;
     EXPECT_EQ(bit_difference(far.pools.state, (refuses ? call.pools : near->pools).state), "");
   }

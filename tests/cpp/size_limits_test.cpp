@@ -21,7 +21,8 @@ class Phantoms {
   // Strides that overflow stay at 0: such a tensor is refused for its sizes.
   dk_tensor* dense(const Integers& shape, dk_dtype dtype = DK_FLOAT32) {
     dk_tensor* tensor = broadcast(shape, dtype);
-    tensor->byte_offset = static_cast<uint64_t>(++outputs_) << 59U;
+    tensor->byte_offset = static_cast<uint64_t>(1 + outputs_++ % 14)
+                          << 59U;  // No call has so many.
     int64_t stride = 1;
     for (int axis = tensor->ndim; axis-- > 0;) {
       tensor->strides[axis] = stride;
@@ -144,10 +145,14 @@ TEST_P(SizeLimits, ProductsOfSizesThatNoTensorHas) {
 
 TEST_P(SizeLimits, SequencesOfOneCall) {
   constexpr const char* kText = "B: expected fewer than 2^31 sequences";
-  expect_limit(INT32_MAX, [&](int64_t count) { return rule(count, 0, 4, 4); }, kText);
-  expect_limit(INT32_MAX, [&](int64_t count) { return conv(count, 0, 4); }, kText);
-  expect_limit(INT32_MAX, [&](int64_t count) { return attention(count, 0, 4); }, kText);
-  expect_limit(INT32_MAX, [&](int64_t count) { return mixer(count, 0); }, kText);
+  expect_limit(
+      INT32_MAX, [&](int64_t count) { return rule(count, 0, 4, 4); }, kText);
+  expect_limit(
+      INT32_MAX, [&](int64_t count) { return conv(count, 0, 4); }, kText);
+  expect_limit(
+      INT32_MAX, [&](int64_t count) { return attention(count, 0, 4); }, kText);
+  expect_limit(
+      INT32_MAX, [&](int64_t count) { return mixer(count, 0); }, kText);
   for (const int64_t count : {power(31), power(55)}) {
     dk_delta_rule_args args = rule(1, 1, 1, 1);
     args.cu_seqlens = all_.broadcast({count + 1}, DK_INT64);
@@ -177,7 +182,8 @@ TEST_P(SizeLimits, JournalsAndCheckpoints) {
 
 TEST_P(SizeLimits, KeysAndFiltersOnAGpu) {
   if (!on_gpu()) GTEST_SKIP() << "the host has no such limits";
-  expect_limit(512, [&](int64_t keys) { return rule(1, 1, keys, 4); }, "512", DK_ERROR_UNSUPPORTED);
+  expect_limit(
+      512, [&](int64_t keys) { return rule(1, 1, keys, 4); }, "512", DK_ERROR_UNSUPPORTED);
   if (!on_webgpu()) return;
   const auto refuses = [](int64_t most, auto make) {
     expect_limit(most, make, concat(most).c_str(), DK_ERROR_UNSUPPORTED);
@@ -233,8 +239,15 @@ TEST_P(HugePlans, AWorkspaceNeverWrapsAsSizesGrow) {
       const int64_t heads = call->output.shape[2];
       const int64_t values = call->output.shape.back();
       const int64_t keys = call->token_inputs()[0]->shape.back();
-      for (const Integers& grown : std::vector<Integers>{
-               {5}, {7}, {heads}, {keys}, {values}, {5, 7}, {7, heads}, {7, keys}, {keys, values}}) {
+      for (const Integers& grown : std::vector<Integers>{{5},
+                                                         {7},
+                                                         {heads},
+                                                         {keys},
+                                                         {values},
+                                                         {5, 7},
+                                                         {7, heads},
+                                                         {7, keys},
+                                                         {keys, values}}) {
         size_t largest = 0;
         for (int shift = 8; shift <= 52; shift += 2) {
           std::map<int64_t, int> shifts;
