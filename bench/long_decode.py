@@ -1,6 +1,6 @@
 """Decodes 100,000 steps, and reports the error and any growth of memory.
 
-Run `python bench/long_decode.py cpu`, `cuda` or `webgpu`. docs/serving.md has the method.
+Run `python bench/long_decode.py cpu`, `cuda` or `webgpu`. docs/limits.md has the method.
 """
 
 import argparse
@@ -8,22 +8,26 @@ import ctypes
 import gc
 import json
 import mmap
+import multiprocessing
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from safetensors.torch import save_file
 from torch import Tensor
 
 import deltakern
 from deltakern import torch as ops
 
-OPS = ("rule", "mixer", "journal", "layer")
-DTYPES = ("float32", "bfloat16")
+OPS = ("layer", "journal", "mixer", "rule")  # The slowest first
+DTYPES = (("float32", "float32"), ("bfloat16", "float32"), ("bfloat16", "bfloat16"))  # With states'
 HEADS = 2  # The first decays mildly, and the second not at all. They share one key head.
 JOURNAL_LENGTH = 8
 
@@ -39,6 +43,10 @@ class Case:
     period: int = 1000  # So many different tokens repeat.
     periods: int = 100
 
+    def simplest(self) -> "Case":
+        """The first of the cases that have this one's reference."""
+        return replace(self, op="mixer" if self.op == "journal" else self.op, state_dtype="float32")
+
 
 class Decoder(NamedTuple):
     step: Callable[[int], None]  # Takes that token of the period.
@@ -53,7 +61,7 @@ class Memory(NamedTuple):
 
 
 def cases(backend: str, **sizes: int) -> list[Case]:
-    every = [Case(op, dtype, state, **sizes) for op in OPS for dtype in DTYPES for state in DTYPES]
+    every = [Case(op, *dtypes, **sizes) for op in OPS for dtypes in DTYPES]
     if backend != "webgpu":
         return every
     return [case for case in every if case.op != "layer" or case.state_dtype == "float32"]
@@ -89,7 +97,7 @@ RAW_GATES: dict[str, Any] = {"decay_form": "softplus", "gate_form": "sigmoid"}
 
 
 def reference(case: Case) -> Tensor:
-    """The last period's outputs in float64. The mixer's q, k and v are rounded, by its definition."""
+    """The last period's outputs in float64. The mixer's definition rounds its q, k and v."""
     tokens, weights = ({name: x.double() for name, x in part.items()} for part in draw(case))
     if case.op == "layer":
         tokens = {n: tokens["x"] @ weights[f"in_proj_{n}"].T for n in ("qkv", "z", "a", "b")}
@@ -206,13 +214,21 @@ class _MallocInfo(ctypes.Structure):
     _fields_ = (("fields", ctypes.c_size_t * 10),)
 
 
-_mallinfo = ctypes.CDLL(None).mallinfo2
-_mallinfo.restype = _MallocInfo
+_libc = ctypes.CDLL(None)
+_libc.mallinfo2.restype = _MallocInfo
+_libc.malloc.restype = ctypes.c_void_p
+
+
+def fill_malloc_cache() -> None:
+    """glibc counts a thread's cache of small free blocks as in use, and it fills only slowly."""
+    for block in [_libc.malloc(size) for size in range(24, 1040, 16) for _ in range(16)]:
+        _libc.free(ctypes.c_void_p(block))
 
 
 def memory() -> Memory:
     gc.collect(1)
-    heap = _mallinfo().fields
+    fill_malloc_cache()
+    heap = _libc.mallinfo2().fields
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     device = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
     return Memory(heap[4] + heap[7], sys.getallocatedblocks(), pages * mmap.PAGESIZE, device)
@@ -237,15 +253,37 @@ def errors(actual: Tensor, expected: Tensor) -> list[float]:
     return [float((found - right)[:, h].norm() / right[:, h].norm()) for h in range(HEADS)]
 
 
+# Between processes, torch would hand over its tensors in shared memory.
+def reference_job(case: Case) -> NDArray[np.float64]:
+    return reference(case).numpy()
+
+
+def decode_job(case: Case, backend: str) -> tuple[NDArray[np.float64], Memory]:
+    outputs, growth = decode(case, backend)
+    return outputs.double().numpy(), growth
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", choices=("cpu", "cuda", "webgpu"))
-    backend = parser.parse_args().backend
-    print("op       inputs    state     mild decay  no decay  growth")
-    for case in cases(backend):
-        outputs, growth = decode(case, backend)
-        mild, none = errors(outputs, reference(case))
-        print(f"{case.op:9}{case.dtype:10}{case.state_dtype:10}{mild:<12.1e}{none:<10.1e}{growth}")
+    parser.add_argument("--jobs", type=int, default=1, help="processes, with one thread each")
+    parser.add_argument("--periods", type=int, default=Case.periods, help="of 1,000 steps")
+    options = parser.parse_args()
+    if options.jobs < 1 or options.periods < 5:
+        parser.error("expected --jobs of 1 or more, and --periods of 5 or more")
+    chosen = cases(options.backend, periods=options.periods)
+    torch.set_num_threads(1)
+    print("op       inputs    state     mild decay  no decay  growth", flush=True)
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
+        distinct = dict.fromkeys(case.simplest() for case in chosen)
+        references = {case: pool.submit(reference_job, case) for case in distinct}
+        runs = [pool.submit(decode_job, case, options.backend) for case in chosen]
+        for case, run in zip(chosen, runs, strict=True):
+            outputs, growth = run.result()
+            expected = references[case.simplest()].result()
+            mild, none = errors(torch.from_numpy(outputs), torch.from_numpy(expected))
+            name = f"{case.op:9}{case.dtype:10}{case.state_dtype:10}"
+            print(f"{name}{mild:<12.1e}{none:<10.1e}{growth}", flush=True)
 
 
 if __name__ == "__main__":

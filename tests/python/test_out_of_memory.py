@@ -1,7 +1,9 @@
-"""Running out of memory in torch's allocators is an error that leaves states whole."""
+"""Running out of memory in a front end's allocator is an error that leaves states whole."""
 
 import itertools
+import os
 
+import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -9,8 +11,17 @@ from torch.utils._pytree import tree_leaves
 
 import deltakern
 import mixers
-from deltakern.torch import GatedDeltaLayer, causal_conv1d, delta_rule, gated_delta_mixer
-from deltakern.torch import linear_attention
+from deltakern import numpy as numpy_front
+from deltakern import webgpu
+from deltakern.compat import fla
+from deltakern.compat.causal_conv1d import causal_conv1d_update
+from deltakern.torch import (
+    GatedDeltaLayer,
+    causal_conv1d,
+    delta_rule,
+    gated_delta_mixer,
+    linear_attention,
+)
 from oracles import assert_close, integers, random
 
 pytestmark = pytest.mark.filterwarnings("ignore::deltakern.FallbackWarning")
@@ -111,6 +122,49 @@ def test_an_op_that_advances_its_state_in_place(device, op, grad):
     fail_each_allocation(step, used_state(device))
 
 
+@pytest.mark.parametrize("peer", ["fla", "causal_conv1d"])
+def test_a_drop_in_that_advances_its_cache_in_place(device, peer):
+    x, weight = random(device, mixers.CHANNELS, 2).T, mixers.weights(device)[0]
+
+    def step(state):
+        if peer == "fla":
+            return fla.causal_conv1d_update(x[None], state.history, x, weight)[0]
+        return causal_conv1d_update(x, state.history, weight)
+
+    fail_each_allocation(step, used_state(device, conv_width=5))
+
+
+@pytest.mark.parametrize("front", ["numpy", "webgpu"])
+def test_a_workspace_that_another_front_end_cannot_make(front, monkeypatch):
+    if front == "webgpu" and not os.environ.get("DELTAKERN_WEBGPU_ADAPTER"):
+        pytest.skip("DELTAKERN_WEBGPU_ADAPTER names no adapter to test")
+    inputs, state = (
+        [*mixers.tokens("cpu", 1, 9), *mixers.weights("cpu")],
+        mixers.new_state("cpu", 1),
+    )
+    names = ("qkv", "z", "a", "b", "conv_weight", "A_log", "dt_bias", "norm_weight")
+    results = {"out": 0 * inputs[1], "recurrent": state.recurrent, "history": state.history}
+    place, run = (np.array, numpy_front.run) if front == "numpy" else (webgpu.array, webgpu.run)
+    call = {n: place(x.numpy()) for n, x in (*zip(names, inputs, strict=True), *results.items())}
+    options = {"key_heads": mixers.KEY_HEADS, "decay_form": "softplus", "gate_form": "sigmoid"}
+
+    def written():
+        return [call[name] if front == "numpy" else call[name].numpy() for name in results]
+
+    def refuse(*_arguments, **_keywords):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr("numpy.empty" if front == "numpy" else "deltakern.webgpu._ops.zeros", refuse)
+        patch.setattr("deltakern.webgpu._ops._workspaces", {})
+        with pytest.raises(MemoryError):
+            run("mixer", **call, **options)
+    assert not any(x.any() for x in written())
+    run("mixer", **call, **options)
+    for found, expected in zip(written(), mixers.oracle(*inputs), strict=True):
+        assert_close(torch.from_numpy(found), expected)
+
+
 @pytest.mark.parametrize("mode", ["inference", "gradients", "autocast", "pool"])
 @pytest.mark.parametrize("quantization", [None, (4, 32)])
 def test_the_layer(device, quantization, mode):
@@ -184,7 +238,7 @@ def test_the_layer_under_a_rising_limit_on_the_card(cuda, quantization):
     layer = make_layer(cuda, quantization, 8192, (2, 4, 128, 128), torch.bfloat16)
     x = torch.randn(1, 8192, 8192, device=cuda, dtype=torch.bfloat16)
     limits = map(CardLimit, range(0, 2**30, 2**23))
-    fail_until_it_fits(lambda state: layer(x, state)[:, -64:].clone(), layer.make_state(), limits)
+    fail_until_it_fits(lambda state: layer(x, state)[:, -64:], layer.make_state(), limits)
 
 
 def test_a_state_is_loaded_wholly_or_not_at_all(cuda):
