@@ -7,17 +7,17 @@ from typing import Any
 
 def require_count(op: str, name: str, value: Any, symbolic: type = int) -> None:
     """For an option that shapes a result, which is made before the library sees the call."""
-    if not isinstance(value, (int, Integral, symbolic)):
+    is_integer = isinstance(value, (int, Integral, symbolic))
+    if not is_integer:
         raise TypeError(f"{op}: {name}: expected an integer, got {value!r}")
     if value < 1:
         raise ValueError(f"{op}: {name}: expected 1 or more, got {value}")
 
 
-def count_slots(
-    top_k: int, blocks: int, strict: bool, lesser: Callable[[int, int], int] = min
-) -> int:
+def count_slots(top_k: int, blocks: int, strict: bool, lesser: Callable[..., Any] = min) -> int:
     """With `strict` the centroids do not bound the choice, as a query's own block needs none."""
-    return top_k if strict else lesser(top_k, blocks)
+    slots: int = top_k if strict else lesser(top_k, blocks)
+    return slots
 
 
 def refuse_new_table() -> None:

@@ -63,7 +63,9 @@ def test_hard_packings(form, thorough, jax_device, op):
     spoilt = {name: x.copy() for name, x in tokens.items()}
     for x in spoilt.values():
         x[:, :3] = x[:, 8:] = np.nan
-    for x, clean in zip(*(run(each, boundaries(3, 8))[0] for each in (spoilt, tokens)), strict=True):
+    for x, clean in zip(
+        *(run(each, boundaries(3, 8))[0] for each in (spoilt, tokens)), strict=True
+    ):
         np.testing.assert_array_equal(np.asarray(x)[:, 3:], np.asarray(clean)[:, 3:])
 
     for ends in (boundaries(5, 3, 8), boundaries(4, TOKENS + 1)):

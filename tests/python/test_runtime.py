@@ -29,7 +29,8 @@ y = x.to(device, torch.bfloat16)
 filters = y.new_ones(192, 4)
 
 def every_pass(part):
-    inputs = (part[:, :, :3].flatten(2), part[:, :, :1], part[..., :1, 0], part[..., :1, 1], filters)
+    gates = part[..., :1, 0], part[..., :1, 1]
+    inputs = (part[:, :, :3].flatten(2), part[:, :, :1], *gates, filters)
     leaf = inputs[0].clone().requires_grad_()
     heads = leaf.unflatten(2, (3, 64))
     results = [delta_rule(part, part, part)[0], linear_attention(heads, None, heads)[0]]

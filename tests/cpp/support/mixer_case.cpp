@@ -274,8 +274,9 @@ MixerOutcome MixerCall::launch(const KernelRow& kernel, bool commits) const {
   workspace.poison();
   options.workspace = workspace.data();
   options.workspace_bytes = workspace.size();
-  out.status = in_graph && plan.kernel != nullptr ? run_in_graph(entry, options, place)
-                                                  : in_library([&] { return entry(&options, nullptr); });
+  out.status = in_graph && plan.kernel != nullptr
+                   ? run_in_graph(entry, options, place)
+                   : in_library([&] { return entry(&options, nullptr); });
   if (out.status != DK_OK) out.message = dk_last_error();
   out.stray_writes = place.finish();
   flag.copy(Memory::Direction::kDownload, &out.error_flag, 0, sizeof(int32_t));
