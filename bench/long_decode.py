@@ -101,7 +101,7 @@ def reference(case: Case) -> Tensor:
     tokens, weights = ({name: x.double() for name, x in part.items()} for part in draw(case))
     if case.op == "layer":
         tokens = {n: tokens["x"] @ weights[f"in_proj_{n}"].T for n in ("qkv", "z", "a", "b")}
-    gates = {name: weights[name] for name in ("A_log", "dt_bias")} | RAW_GATES
+    gates: dict[str, Any] = {name: weights[name] for name in ("A_log", "dt_bias")} | RAW_GATES
     state = history = None
     with deltakern.use_backend("reference"):
         for _ in range(case.periods):
