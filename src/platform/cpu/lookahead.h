@@ -26,13 +26,24 @@ class Lookahead {
     if (done_ < kBytesPerRound) return;
     done_ -= kBytesPerRound;
     DK_UNROLL for (int i = 0; i < kStreams; ++i) prefetch(row_, offset_ + i * stream_stride_);
-    offset_ += kCacheLine;
+    move_on(kCacheLine);
+  }
+
+  // The state's next kBytes, in one stream.
+  template <int64_t kBytes>
+  DK_INLINE void advance_in_order() {
+    DK_UNROLL for (int64_t i = 0; i < kBytes; i += kCacheLine) prefetch(row_, offset_ + i);
+    move_on(kBytes);
+  }
+
+ private:
+  DK_INLINE void move_on(int64_t bytes) {
+    offset_ += bytes;
     if (offset_ < row_bytes_) return;
     offset_ = 0;
     row_ = address_at(row_, row_stride_);
   }
 
- private:
   static constexpr int kStreams = 4;
   const void* row_;
   int64_t row_bytes_;

@@ -9,7 +9,7 @@ namespace dk::delta_rule::DK_ISA {
 
 using namespace cpu::DK_ISA;  // NOLINT(google-build-using-namespace)
 
-// Prefetches the next state at `rate` times half the pace of a pass.
+// Prefetches the next state. `rate` is 1 where two passes share that, 2 where one does it, or 0.
 struct Pace {
   Lookahead ahead;
   int rate;
@@ -42,36 +42,30 @@ struct Passes {
   // sums += S^T probes. For key-major rows each sum runs in the order of the panels' passes, for
   // the same bits.
   static void read(const cpu::Tile& state, Pair probes, Pair sums, Pace& pace) {
-    if constexpr (kRegisters == 32) {
-      if (state.columns.size == 8 * kLanes) return read_rows<8>(state, probes, sums, pace);
-      if (state.columns.size == 4 * kLanes) return read_rows<4>(state, probes, sums, pace);
-    }
+    if (fits_registers<8>(state)) return read_rows<8>(state, probes, sums, pace);
+    if (fits_registers<4>(state)) return read_rows<4>(state, probes, sums, pace);
     read_blocks(state, probes, sums, pace);
   }
 
   // `to` may be `from`. This goes in the order of memory: backwards, or several rows at once, it
   // is slower.
-  static void apply(cpu::Tile from, cpu::Tile to, Entries entries, Pace& shared) {
-    constexpr int kSpan = kLanes == 16 ? 4 : 8;
-    Pace pace = shared;  // Local, to stay in registers.
-    for (int64_t row = 0; row < from.rows.size; ++row) {
-      const T* before = static_cast<const T*>(from.data) + row * from.rows.stride;
-      T* after = static_cast<T*>(to.data) + row * to.rows.stride;
-      int64_t at = 0;
-      for (; at + kSpan * kLanes <= from.columns.size; at += kSpan * kLanes) {
-        apply_span<kSpan>(before, after, entries, row, at);
-        pace.advance<kSpan * kLanes * sizeof(T)>();
-      }
-      for (; at < from.columns.size; at += kLanes) {
-        apply_span<1>(before, after, entries, row, at);
-        pace.advance<kLanes * sizeof(T)>();
-      }
-    }
-    shared = pace;
+  static void apply(const cpu::Tile& from, const cpu::Tile& to, const Entries& entries,
+                    Pace& pace) {
+    const bool one = entries.count == 1;
+    if (one && fits_registers<8>(from)) return apply_rows<8>(from, to, entries, pace);
+    if (one && fits_registers<4>(from)) return apply_rows<4>(from, to, entries, pace);
+    apply_spans(from, to, entries, pace);
   }
 
  private:
-  // What goes along a row fits the registers, so the state is read in the order of memory.
+  // Whether a row is kVectors long, and two such rows leave registers to spare.
+  template <int kVectors>
+  static DK_INLINE bool fits_registers(const cpu::Tile& state) {
+    return kLanes == 16 && state.columns.size == kVectors * kLanes;
+  }
+
+  // This goes in the order of memory, which the processor foresees. So it prefetches only where no
+  // second pass follows: on Zen 5, further streams slow its own.
   template <int kVectors>
   static void read_rows(cpu::Tile state, Pair probes, Pair sums, Pace& shared) {
     Pace pace = shared;
@@ -90,7 +84,7 @@ struct Passes {
         accumulate(load(elements + i * kLanes), x[i], y[i], k, q);
       }
       if constexpr (!kKeyMajor) add_lanes(k, q, sums, row);
-      pace.advance<kVectors * kLanes * sizeof(T)>();
+      if (pace.rate > 1) pace.advance<kVectors * kLanes * sizeof(T)>();
     }
     DK_UNROLL for (int i = 0; i < (kKeyMajor ? kVectors : 0); ++i) {
       store(sums.key + i * kLanes, x[i]);
@@ -151,6 +145,49 @@ struct Passes {
     const Sums both = sum_lanes(k, q);
     sums.key[row] += both.first;
     sums.query[row] += both.second;
+  }
+
+  // For one token. Meanwhile it prefetches the first quarter of the next state.
+  template <int kVectors>
+  static void apply_rows(cpu::Tile from, cpu::Tile to, Entries token, Pace& shared) {
+    Pace pace = shared;
+    Floats along[kVectors];
+    Floats decays[kVectors];
+    DK_UNROLL for (int i = 0; i < kVectors; ++i) {
+      along[i] = load((kKeyMajor ? token.update : token.key) + i * kLanes);
+      decays[i] = kKeyMajor ? Floats{} : load(token.decay + i * kLanes);
+    }
+    for (int64_t row = 0; row < from.rows.size; ++row) {
+      const T* before = static_cast<const T*>(from.data) + row * from.rows.stride;
+      T* after = static_cast<T*>(to.data) + row * to.rows.stride;
+      const Floats factor = broadcast((kKeyMajor ? token.key : token.update)[row]);
+      const Floats row_decay = broadcast(kKeyMajor ? token.decay[row] : 0);
+      DK_UNROLL for (int i = 0; i < kVectors; ++i) {
+        const Floats kept = load(before + i * kLanes) * (kKeyMajor ? row_decay : decays[i]);
+        store(after + i * kLanes, multiply_add(factor, along[i], kept));
+      }
+      if (pace.rate > 0) pace.ahead.advance_in_order<kVectors * kLanes * sizeof(T) / 4>();
+    }
+    shared = pace;
+  }
+
+  static void apply_spans(cpu::Tile from, cpu::Tile to, Entries entries, Pace& shared) {
+    constexpr int kSpan = kLanes == 16 ? 4 : 8;
+    Pace pace = shared;  // Local, to stay in registers.
+    for (int64_t row = 0; row < from.rows.size; ++row) {
+      const T* before = static_cast<const T*>(from.data) + row * from.rows.stride;
+      T* after = static_cast<T*>(to.data) + row * to.rows.stride;
+      int64_t at = 0;
+      for (; at + kSpan * kLanes <= from.columns.size; at += kSpan * kLanes) {
+        apply_span<kSpan>(before, after, entries, row, at);
+        pace.advance<kSpan * kLanes * sizeof(T)>();
+      }
+      for (; at < from.columns.size; at += kLanes) {
+        apply_span<1>(before, after, entries, row, at);
+        pace.advance<kLanes * sizeof(T)>();
+      }
+    }
+    shared = pace;
   }
 
   template <int kSpan>
