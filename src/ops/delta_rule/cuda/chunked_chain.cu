@@ -41,9 +41,7 @@ class Chain {
       : p_(p), schedule_(schedule) {}
 
   __device__ __forceinline__ void run(int64_t anchor, int pieces) {
-    const Transition first = transition(summary(anchor + 1), 0, 0);
-#pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) fetch(first, i);
+    fetch_transition(summary(anchor + 1), 0, 0);
     __syncthreads();
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
@@ -94,24 +92,16 @@ class Chain {
     return at != nullptr ? Quad::load(at) : Quad{};
   }
 
-  // The lane's part of a block of M. Without `base` it is zeros.
-  struct Transition {
-    const float* first;
-    int terms;
-  };
-
-  [[nodiscard]] __device__ __forceinline__ Transition transition(const float* base, int block,
-                                                                 int term_block) const {
+  __device__ __forceinline__ void fetch_transition(const float* base, int block, int term_block) {
     const int key = block * kBlockKeys + warp_key_ + 2 * place_.row;
     const int first = term_block * kBlockKeys + 2 * place_.column;
-    if (base == nullptr || key >= keys_) return {nullptr, 0};
-    return {base + (p_.value_dim + key) * keys_ + first, keys_ - first};
-  }
-
-  __device__ __forceinline__ void fetch(Transition m, int i) {
-    next_[i / 2][i % 2] = {};
-    if (i / 2 * 16 < m.terms)
-      next_[i / 2][i % 2] = Quad::load(m.first + i % 2 * keys_ + i / 2 * 16);
+    const float* from = base + (p_.value_dim + key) * keys_ + first;
+    const int terms = key < keys_ ? keys_ - first : 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      next_[i / 2][i % 2] = {};
+      if (i / 2 * 16 < terms) next_[i / 2][i % 2] = Quad::load(from + i % 2 * keys_ + i / 2 * 16);
+    }
   }
 
   // Computes one block of keys of the state after a piece, into `side`.
@@ -120,16 +110,18 @@ class Chain {
     float sums[3][2][4] = {};
 #pragma unroll 1
     for (int term_block = 0; term_block < kBlocks; ++term_block) {
+      Split m[kSteps][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kSteps; ++i) m[i / 2][i % 2] = split(next_[i / 2][i % 2]);
       const int task = block * kBlocks + term_block + 1;
-      const Transition ahead = transition(task < kBlocks * kBlocks ? own : following,
-                                          task / kBlocks % kBlocks, task % kBlocks);
+      const float* source = task < kBlocks * kBlocks ? own : following;
+      if (source != nullptr) fetch_transition(source, task / kBlocks % kBlocks, task % kBlocks);
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
         const auto& state = shared_.state[1 - side][term_block * kSteps + i / 2];
         const auto high = state[0][place_.lane];
         const auto low = state[1][place_.lane];
-        const Split b = split(next_[i / 2][i % 2]);
-        fetch(ahead, i);
+        const Split& b = m[i / 2][i % 2];
         cuda::mma<BFloat16>(sums[0][i % 2], high.words, b.high.words[0], b.high.words[1]);
         cuda::mma<BFloat16>(sums[1][i % 2], low.words, b.high.words[0], b.high.words[1]);
         cuda::mma<BFloat16>(sums[2][i % 2], high.words, b.low.words[0], b.low.words[1]);
@@ -160,7 +152,7 @@ class Chain {
 };
 
 template <int kBlocks>
-__global__ void __launch_bounds__(kThreads, kBlocks == 1 ? 2 : 1)
+__global__ void __launch_bounds__(kThreads, 1)
     chain_kernel(const __grid_constant__ Problem p, const __grid_constant__ Schedule schedule) {
   cuda::wait_for_previous_grid();
   cuda::allow_next_grid();
