@@ -120,7 +120,8 @@ def test_a_column_is_what_the_library_plans(title, dtype, request):
         listed[op, step] = [None] if cell == NONE else names
         planned[op, step] = [plan(), *map(plan, names[1:])]
         if cell.startswith("**"):
-            others = {*kernels_of(op, step, backend)} - {*names}
+            # Asked by name, the decode kernel takes a prefill too, token by token.
+            others = {*kernels_of(op, step, backend)} - {*names, "cuda_decode"}
             planned[op, step] += filter(None, map(plan, others))
     assert planned == listed
 

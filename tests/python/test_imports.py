@@ -18,6 +18,7 @@ MODULES = {
 # The parts, and the frameworks, that each part may import. All may import the core.
 MAY_IMPORT = {
     "core": "",
+    "numpy": "numpy",
     "webgpu": "numpy",
     "jax": "jax numpy",
     "torch": "torch",
