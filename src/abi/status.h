@@ -2,6 +2,7 @@
 #pragma once
 
 #include "deltakern/base.h"
+#include "platform/cpu/steady_count.h"
 
 namespace dk::abi {
 
@@ -10,6 +11,7 @@ dk_status record_exception(const char* subject);
 
 template <class Body>
 dk_status guard(const char* subject, Body body) {
+  const cpu::SteadyThreadCount steady;
   try {
     body();
     return DK_OK;

@@ -16,6 +16,7 @@
 
 #include "core/error.h"
 #include "platform/cpu/cores.h"
+#include "platform/cpu/steady_count.h"
 
 namespace dk::cpu {
 namespace {
@@ -175,7 +176,8 @@ int64_t own_thread_count() {
 
 int64_t thread_count(const Context& context) {
   const dk_thread_pool* pool = context.thread_pool;
-  return std::clamp<int64_t>(pool != nullptr ? pool->threads : own_thread_count(), 1, kMostThreads);
+  const int64_t threads = pool != nullptr ? pool->threads : SteadyThreadCount::get();
+  return std::clamp<int64_t>(threads, 1, kMostThreads);
 }
 
 void parallel_for(const Context& context, int64_t count, Task task, void* data) {
