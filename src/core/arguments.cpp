@@ -108,6 +108,7 @@ void* Arguments::add(const char* name, const dk_tensor& tensor, const Expected& 
   if (__builtin_add_overflow(reinterpret_cast<uintptr_t>(tensor.data), tensor.byte_offset,
                              &first) ||
       __builtin_sub_overflow(first, reach.below * element, &footprint.begin) ||
+      footprint.begin == 0 ||  // A view at NULL would pass for an absent one.
       __builtin_add_overflow(first, (reach.above + 1) * element, &footprint.end)) {
     fail_strides(name, tensor, "a byte_offset and strides that do not overflow the address");
   }

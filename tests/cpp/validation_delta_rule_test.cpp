@@ -70,6 +70,7 @@ TEST_F(DeltaRuleValidation, EveryTensorIsChecked) {
       {DK_ERROR_SHAPE, [](dk_tensor& t) { t.shape[0] = -1; }},
       {DK_ERROR_SHAPE, [](dk_tensor& t) { t.strides[0] = std::numeric_limits<int64_t>::min(); }},
       {DK_ERROR_SHAPE, [](dk_tensor& t) { t.byte_offset = std::numeric_limits<int64_t>::min(); }},
+      {DK_ERROR_SHAPE, [](dk_tensor& t) { t.byte_offset = -reinterpret_cast<intptr_t>(t.data); }},
       {DK_ERROR_VALUE, [](dk_tensor& t) { t.data = nullptr; }},
       {DK_ERROR_VALUE, [](dk_tensor& t) { t.byte_offset = 4; }}};
   for (const auto& [name, field] : fields) {
