@@ -176,5 +176,29 @@ TEST_F(MixerValidation, JournalWidth) {
   EXPECT_EQ(width, 0);
 }
 
+TEST_F(MixerValidation, ANarrowPoolDoesNotRoundWhatItsJournalHolds) {
+  const auto output_of = [&](const char* kernel, dk_dtype dtype) {
+    reset();
+    std::vector<float> zeros(size_t{6} * 2 * 2 * 3);
+    const dk_tensor state = deltakern::tensor(zeros.data(), dtype, {6, 2, 2, 3});
+    Values inputs(50);
+    for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = static_cast<double>(i % 7);
+    args_.qkv = reals({1, 5, 10}, inputs);
+    args_.state = &state;
+    args_.journal = journal();
+    dk_call call = with_workspace();
+    deltakern::run(args_, call);  // Both sequences fit their journals.
+    args_.cu_seqlens = indices({0, 5, 5});
+    call.kernel = kernel;
+    deltakern::run(args_, call);
+    return contents(args_.y);
+  };
+  for (const dk_dtype dtype : {DK_FLOAT32, DK_BFLOAT16, DK_FLOAT16}) {
+    const Values expected = output_of("reference", dtype);
+    const Values got = output_of("cpu_parts", dtype);
+    for (size_t i = 0; i < got.size(); ++i) ASSERT_NEAR(got[i], expected[i], 1e-13) << dtype;
+  }
+}
+
 }  // namespace
 }  // namespace dk::abi_test

@@ -68,7 +68,9 @@ class Parts {
     if (p_.handover && p_.conv_state) {
       const bool keys_dense = rule.final_state.stride[2] == 1;
       View<4>& staged = p_.handover.staged;
-      staged = carver_.dense(rule.final_state.dtype,
+      // The pool's dtype would round a state with its journal applied. CUDA's steps take no other.
+      const bool widens = p_.journal && context.device.type == DK_DEVICE_CPU;
+      staged = carver_.dense(widens ? p_.journal.dtype : rule.final_state.dtype,
                              {count, rule.value_heads, keys_dense ? rule.value_dim : rule.key_dim,
                               keys_dense ? rule.key_dim : rule.value_dim});
       if (keys_dense) std::swap(staged.stride[2], staged.stride[3]);
