@@ -169,7 +169,7 @@ void meddle(uint64_t seed) {
 }
 
 void run(int64_t calls) {
-  host_kernels("mixer");  // Lists the built-in ones before others come.
+  host_kernels();  // Lists the built-in ones before others come.
   dk_set_warning_handler([](void* /*self*/, const char* /*message*/) { warnings.add(); }, nullptr);
   TameScene first(layer_forward, 0);
   const Trial maker(*first.scene);

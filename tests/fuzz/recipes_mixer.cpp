@@ -7,6 +7,16 @@
 namespace dk::fuzz {
 namespace {
 
+// Often of sizes that the vector kernels take.
+Heads mixer_heads(Scene& scene) {
+  Heads heads(scene);
+  if (scene.choose.flag()) {
+    heads.key_dim = round_up<int64_t>(heads.key_dim, 4);
+    heads.value_dim = round_up<int64_t>(heads.value_dim, 4);
+  }
+  return heads;
+}
+
 // The pools, and a journal as earlier calls might have left it.
 template <class Args>
 void add_pools(Scene& scene, Args& args, const Batch& batch, const Heads& heads, int64_t columns,
@@ -98,7 +108,7 @@ dk_mixer_args& stateless_mixer(Scene& scene, const Batch& batch, const Heads& he
 void mixer(Scene& scene) {
   Choices& choose = scene.choose;
   Batch batch(scene, false);
-  const Heads heads(scene);
+  const Heads heads = mixer_heads(scene);
   const int64_t width = choose.among({4, 4, 1, 2, 3, 7});
   const int64_t columns = width - 1 + choose.among({0, 0, 1, 5});
   dk_mixer_args& args = stateless_mixer(scene, batch, heads, width);
@@ -133,7 +143,7 @@ void mixer(Scene& scene) {
 void mixer_commit(Scene& scene) {
   Choices& choose = scene.choose;
   Batch batch(scene, true);
-  const Heads heads(scene);
+  const Heads heads = mixer_heads(scene);
   auto& args = scene.make<dk_mixer_commit_args>();
   scene.option(args.state_layout, choose.below(2));
   scene.option(args.head_order, choose.below(2));

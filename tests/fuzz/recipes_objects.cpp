@@ -130,7 +130,7 @@ void state_step(Scene& scene) {
   }
 }
 
-// Imports, copies to a second state, and exports that.
+// Imports, copies to a second state, exports that and resets it.
 void state_transfer(Scene& scene) {
   const int64_t rows = scene.few(3);
   const Heads heads(scene);
@@ -154,6 +154,12 @@ void state_transfer(Scene& scene) {
     expect(values_of(recurrent) == values_of(*pair.recurrent) &&
                values_of(history) == values_of(*pair.history),
            "a copy and an export keep the values");
+    status = dk_state_reset(copy.get(), nullptr);
+    dk_state_get_tensors(copy.get(), &recurrent, &history);
+    const auto is_zero = [](double value) { return value == 0; };
+    expect(std::ranges::all_of(values_of(recurrent), is_zero) &&
+               std::ranges::all_of(values_of(history), is_zero),
+           "a reset leaves zeros");
     return status;
   };
 }

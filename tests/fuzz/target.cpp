@@ -81,6 +81,9 @@ void check_scene(Scene& scene, const dk_call& call) {
     if (scene.choose.one_in(4)) check_other_thread_count(trial, call);
     trial.compare_with_reference();
     ++counts.compared;
+    dk_plan plan = {sizeof(plan)};
+    trial.plan(call, plan);
+    ++counts.compared_by_kernel[std::string(scene.subject.op) + "/" + plan.kernel];
   }
   if (scene.choose.one_in(8)) check_workspace_faults(scene, trial, call);
 }

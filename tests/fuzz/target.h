@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <string>
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size);
 
@@ -15,6 +17,7 @@ struct Tally {
   int64_t ran = 0;
   int64_t compared = 0;  // Of those that ran.
   int64_t checkpoints = 0;
+  std::map<std::string, int64_t> compared_by_kernel;  // By "op/kernel".
 };
 
 const Tally& tally();

@@ -32,8 +32,8 @@ void compare(const Tensor& output, const std::vector<double>& values, dk_dtype i
     // An fp16 sum may round to infinity on one side alone.
     if (output.view.dtype == DK_FLOAT16 && std::abs(reference[i]) > 60000) continue;
     if (values[i] == reference[i] || std::abs(values[i] - reference[i]) <= limit) continue;
-    std::fprintf(stderr, "element %zu of %zu is %g, and %g in the reference\n", i, values.size(),
-                 values[i], reference[i]);
+    std::fprintf(stderr, "element %zu of %zu is %.17g, and %.17g in the reference\n", i,
+                 values.size(), values[i], reference[i]);
     expect(false, "a kernel agrees with the reference, and leaves no NaN");
   }
 }
@@ -57,19 +57,23 @@ dk_status checked(const std::function<dk_status()>& call) {
   return status;
 }
 
-std::vector<const char*> host_kernels(const char* op) {
-  static const std::vector<dk_kernel_info> kAll = [] {
+const std::vector<dk_kernel_info>& host_kernels() {
+  static const std::vector<dk_kernel_info> kKernels = [] {
     std::vector<dk_kernel_info> all(dk_kernel_count(), {sizeof(dk_kernel_info)});
     for (size_t i = 0; i < all.size(); ++i) dk_get_kernel_info(i, &all[i]);
+    std::erase_if(all, [](const dk_kernel_info& info) {
+      const std::string_view backend = info.backend;
+      return info.unavailable != nullptr || (backend != "cpu" && backend != "reference");
+    });
     return all;
   }();
+  return kKernels;
+}
+
+std::vector<const char*> host_kernels(const char* op) {
   std::vector<const char*> names;
-  for (const dk_kernel_info& info : kAll) {
-    const std::string_view backend = info.backend;
-    if (op != nullptr && std::strcmp(info.op, op) == 0 && info.unavailable == nullptr &&
-        (backend == "cpu" || backend == "reference")) {
-      names.push_back(info.name);
-    }
+  for (const dk_kernel_info& info : host_kernels()) {
+    if (op != nullptr && std::strcmp(info.op, op) == 0) names.push_back(info.name);
   }
   return names;
 }

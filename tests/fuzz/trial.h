@@ -14,7 +14,8 @@ void expect(bool holds, const char* promise);
 // Makes the call. A refusal must have a message of its own, and not be an internal error.
 dk_status checked(const std::function<dk_status()>& call);
 
-// The built-in kernels of an op that run on this processor.
+// The built-in kernels that run on this processor, and the names of one op's.
+const std::vector<dk_kernel_info>& host_kernels();
 std::vector<const char*> host_kernels(const char* op);
 
 // A pool that claims `threads`, and runs its tasks backwards on the calling thread.
