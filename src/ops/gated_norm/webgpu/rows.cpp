@@ -1,6 +1,7 @@
 // The gated RMS norm on WebGPU, for every dtype and layout.
 #include "ops/gated_norm/kernels.h"
 #include "platform/webgpu/launch.h"
+#include "platform/webgpu/loops.h"
 
 namespace dk::gated_norm {
 namespace {
@@ -11,6 +12,7 @@ constexpr int kLanes = 32;
 void run(const Problem& p, const Context& context) {
   if (p.rows == 0) return;
   const webgpu::Shape shape = {p.rows / p.tokens / p.heads, p.tokens, p.heads, p.channels};
+  webgpu::check_loops(context, 2 * (p.channels / kLanes));
   webgpu::Launch(context, "ops/gated_norm/webgpu/rows.wgsl", kThreads)
       .constant("LANES", kLanes)
       .param("rows", p.rows)

@@ -7,6 +7,7 @@
 #include "ops/delta_rule/webgpu/recurrence.h"
 #include "ops/mixer/carver.h"
 #include "ops/mixer/kernels.h"
+#include "platform/webgpu/loops.h"
 
 namespace dk::mixer {
 namespace {
@@ -122,6 +123,8 @@ class Launches {
     const int64_t norm_groups = ceil_div(rows, kThreads / kNormLanes);
     const webgpu::Shape shape = {sequences_.batch, sequences_.tokens, rule_.value_heads,
                                  rule_.value_dim};
+    webgpu::check_loops(context_, std::max(2 * (rule_.value_dim / kNormLanes),
+                                           logged_ * (p_.entry.width / kThreads + 3)));
     Launch launch = declare("ops/mixer/webgpu/outputs.wgsl");
     add_entries(launch);
     launch.constant("LANES", kNormLanes)
