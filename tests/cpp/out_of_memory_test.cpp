@@ -80,11 +80,15 @@ TEST_P(OutOfMemory, ACallFailsWholeOrSucceeds) {
                        succeeded ? right : Outcome::before(call));
       if (succeeded) launch.upload();
     };
-    fail_each_allocation(kernel().device, [&] { return launch.start(); }, inspect);
+    fail_each_allocation(
+        kernel().device, [&] { return launch.start(); }, inspect);
   }
 }
 
 DK_TEST_EACH_KERNEL(OutOfMemory, "");
+// It has no state to keep whole, and its reference may fail between its two results.
+INSTANTIATE_TEST_SUITE_P(Summary, OutOfMemory,
+                         testing::ValuesIn(kernel_rows("delta_rule_summary", "cpu")), kernel_label);
 
 // In a new process, so that the thread pool is made halfway through the call: the convolution has
 // one task, and the rule several.
@@ -215,7 +219,8 @@ class ObjectsOutOfMemory : public DeviceTest {
       EXPECT_EQ(contents(), succeeded ? after : before);
       if (succeeded) state_->restore(snapshot);
     };
-    fail_each_allocation(device(), [&] { return in_library(change); }, inspect);
+    fail_each_allocation(
+        device(), [&] { return in_library(change); }, inspect);
   }
 
   // Makes a layer and a state, and destroys them. A sanitizer sees what a failure leaks.

@@ -98,6 +98,8 @@ TEST_P(Runtime, CallAfterFork) {
 }
 
 DK_TEST_EACH_KERNEL(Runtime, "");
+INSTANTIATE_TEST_SUITE_P(Summary, Runtime, testing::ValuesIn(kernel_rows("delta_rule_summary")),
+                         kernel_label);
 
 #ifdef DK_WITH_CUDA
 class CudaRuntime : public Runtime {

@@ -198,6 +198,19 @@ TEST_P(SizeLimits, KeysAndFiltersOnAGpu) {
   });
 }
 
+TEST_P(SizeLimits, GradientsOfWideFiltersOnWebGpu) {
+  if (!on_webgpu()) GTEST_SKIP() << "only WebGPU has this limit";
+  const dk_causal_conv_args forward = conv(1, 1, 64);
+  const auto with_columns = [&](int64_t columns) {
+    const Integers state = {1, 4, std::min<int64_t>(columns, 4096)};
+    return dk_causal_conv_backward_args{.struct_size = sizeof(dk_causal_conv_backward_args),
+                                        .forward = &forward,
+                                        .grad_y = forward.x,
+                                        .grad_initial_state = all_.dense(state)};
+  };
+  expect_limit(114, with_columns, "60,000", DK_ERROR_UNSUPPORTED);
+}
+
 DK_TEST_EACH_DEVICE(SizeLimits);
 
 // Places a call with some of its sizes multiplied by powers of two.
@@ -273,6 +286,8 @@ TEST_P(HugePlans, AWorkspaceNeverWrapsAsSizesGrow) {
 }
 
 DK_TEST_EACH_KERNEL(HugePlans, "");
+INSTANTIATE_TEST_SUITE_P(Summary, HugePlans, testing::ValuesIn(kernel_rows("delta_rule_summary")),
+                         kernel_label);
 
 }  // namespace
 }  // namespace dk::test

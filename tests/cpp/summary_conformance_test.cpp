@@ -20,35 +20,9 @@ Tensor identities(const Integers& shape) {
   return tensor;
 }
 
-// A transition's error is relative to its own norm, unless it has decayed below the rounding of the
-// identity, where it may underflow. The norm of that rounding then stands in. It is float32's, or
-// float16's for such inputs: tensor cores then read the state in float16, which has little range.
-double transition_limit(const Tensor& expected, dk_dtype dtype) {
-  const double rounding = dtype == DK_FLOAT16 ? 0x1p-11 : 0x1p-24;
-  const double least = rounding * norm_of(identities(expected.shape));
-  const double norm = norm_of(expected);
-  return error_limit(dtype) * (norm > 0 && norm < least ? least / norm : 1);
-}
-
 class SummaryConformance : public KernelTest {
  protected:
-  // Each sequence on its own, as a short one's large transition would hide a long one's error.
-  static void expect_right(const Call& call, const Outcome& actual, const Outcome& expected) {
-    const double limit = error_limit(call.dtype);
-    for (int64_t n = 0; n < call.output.shape[0]; ++n) {
-      SCOPED_TRACE("sequence " + std::to_string(n));
-      const Tensor transition = expected.output.slice(0, n, n + 1);
-      expect_close(call, "transition", actual.output.slice(0, n, n + 1), transition,
-                   transition_limit(transition, call.dtype));
-      expect_close(call, "offset", actual.final_state.slice(0, n, n + 1),
-                   expected.final_state.slice(0, n, n + 1), limit);
-    }
-  }
-
-  void check_case(const Case& spec) {
-    const SummaryCall call(spec);
-    if (const auto outcome = run(call)) expect_right(call, *outcome, shared_reference(call));
-  }
+  void check_case(const Case& spec) { check_shared(SummaryCall(spec)); }
 
   template <class Edit>
   void check_feature(Edit edit, const Batch& batch = {.tokens = kPrefill}) {
@@ -200,7 +174,7 @@ TEST_P(CudaSummary, GraphReadsNewLengths) {
   call.cu_seqlens = Tensor::of(DK_INT32, {0, 58, 128});
   launch.upload();  // Also poisons the workspace, so the graph must write the identity itself.
   DK_TEST_CUDA(cudaGraphLaunch(replay, stream));
-  expect_right(call, launch.finish(), reference(call));
+  expect_matches(call, launch.finish(), reference(call));
   DK_TEST_CUDA(cudaGraphExecDestroy(replay));
   DK_TEST_CUDA(cudaGraphDestroy(graph));
   DK_TEST_CUDA(cudaStreamDestroy(stream));

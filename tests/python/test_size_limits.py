@@ -79,6 +79,13 @@ def test_the_index_refuses_2_to_the_31_blocks(device):
             ops.block_topk(q, q.expand(1, blocks, 4), top_k=2, block_size=4)
 
 
+@pytest.mark.parametrize("option", ["block_size", "offset"])
+def test_the_index_refuses_positions_past_2_to_the_56(device, option):
+    q = torch.zeros(1, 1, 4, device=device)
+    with pytest.raises(ValueError, match=rf"{option}: expected . to 2\^56"):
+        ops.block_topk(q, q, **{option: 2**56 + 1})
+
+
 def test_states_and_layers_that_fit_nowhere(device):
     for size in (2**24, 2**40):
         with pytest.raises((ValueError, RuntimeError), match=TOO_LARGE):

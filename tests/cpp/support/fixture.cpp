@@ -9,6 +9,7 @@
 #include "support/delta_rule_backward_case.h"
 #include "support/delta_rule_case.h"
 #include "support/linear_attention_case.h"
+#include "support/summary_case.h"
 #include "support/webgpu.h"
 
 namespace dk::test {
@@ -79,6 +80,14 @@ void expect_unused_tokens_zero(const Call& call, const std::string& what, const 
   }
 }
 
+// A summary's transition may underflow once it has decayed below the rounding of the identity. That
+// rounding is float32's, or float16's for such inputs: tensor cores then read the state in float16,
+// which has little range.
+double least_transition_norm(const Call& call) {
+  const double rounding = call.dtype == DK_FLOAT16 ? 0x1p-11 : 0x1p-24;
+  return rounding * std::sqrt(call.output.shape[1] * call.output.shape[2]);
+}
+
 // A gradient's elements are sums with random signs. The norm of only a few is small by chance now
 // and then, while their rounding errors are not.
 bool has_few_elements(const Tensor& gradient) {
@@ -124,8 +133,11 @@ void KernelTest::SetUp() {
 
 void KernelTest::TearDown() {
   if (accepted_ == 0 && !IsSkipped() && !HasFailure()) {
+    // The mixer's calls do not pass through accepts(), and the library keeps their last refusal.
+    const char* otherwise =
+        kernel().op.starts_with("mixer") ? dk_last_error() : "its op has no slots";
     GTEST_SKIP() << "the kernel takes none of these cases: "
-                 << (refusal_.empty() ? "its op has no slots" : refusal_);
+                 << (refusal_.empty() ? otherwise : refusal_);
   }
 }
 
@@ -202,6 +214,10 @@ KernelTest::Calls KernelTest::calls(const Batch& batch, bool few) {
     for (const DeltaRuleCase& spec : typical_delta_rules(batch, few)) {
       all.push_back(std::make_unique<DeltaRuleCall>(spec));
     }
+  } else if (kernel().op == kSummaryOp) {
+    for (const DeltaRuleCase& spec : typical_delta_rules(batch, /*few=*/true)) {
+      all.push_back(std::make_unique<SummaryCall>(spec));
+    }
   } else if (kernel().op == "delta_rule_backward") {
     for (const DeltaRuleCase& spec : typical_delta_rule_backwards(batch, few)) {
       all.push_back(std::make_unique<DeltaRuleBackwardCall>(spec));
@@ -232,8 +248,19 @@ void KernelTest::expect_matches(const Call& call, const Outcome& actual, const O
     return expect_gradients_match(call, actual, expected,
                                   other_limit.value_or(gradient_limit(call.dtype)));
   }
-  const Footprint footprint = footprint_of(call, actual);
   const double limit = other_limit.value_or(error_limit(call.dtype));
+  if (kernel().op == kSummaryOp) {
+    // Each sequence on its own, as a short one's large transition would hide a long one's error.
+    for (int64_t n = 0; n < call.output.shape[0]; ++n) {
+      SCOPED_TRACE("sequence " + std::to_string(n));
+      expect_close(call, "transition", actual.output.slice(0, n, n + 1),
+                   expected.output.slice(0, n, n + 1), limit, least_transition_norm(call));
+      expect_close(call, "offset", actual.final_state.slice(0, n, n + 1),
+                   expected.final_state.slice(0, n, n + 1), limit);
+    }
+    return;
+  }
+  const Footprint footprint = footprint_of(call, actual);
   expect_close(call, "output", actual.output, expected.output, limit);
   expect_unused_tokens_zero(call, "the output", actual.output, footprint);
   if (!actual.final_state) return;

@@ -9,15 +9,15 @@ namespace dk::causal_conv::backward {
 namespace {
 
 constexpr int64_t kGeneralTile = 64;
+constexpr int64_t kSearch = 32;  // Iterations that find a task's sequence
 constexpr int64_t kTotalLanes = 8;
 constexpr int64_t kFullThreads = int64_t{1} << 17;  // Enough to fill the largest GPUs.
 // lavapipe ends a thread's loops after 65,535 iterations.
-constexpr int64_t kMostIterations = 60000;
+constexpr int64_t kMostIterations = 59999 + kSearch;
 constexpr int64_t kMostTilesEach = 64;
 
 // The most iterations that general.wgsl spends on one task.
 int64_t task_iterations(const Problem& p) {
-  constexpr int64_t kSearch = 32;
   const int64_t width = p.forward.width;
   const int64_t times = std::max({kGeneralTile, p.initial_columns + width, p.final_columns});
   return (times + 2 * width) * (3 * width + 4) + kSearch;
