@@ -1,6 +1,7 @@
 // For ThreadSanitizer: threads run the fuzzer's valid calls, while others change every setting.
 //
 //     deltakern_races [CALLS_PER_THREAD]
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cinttypes>
@@ -65,14 +66,23 @@ void run_and_compare(const Trial& trial, const dk_call& call) {
          "only a change of settings refuses a valid call");
 }
 
-// The first scene from `seed` on that is valid and tame.
+// Only such calls have more tasks than threads, which then take over each other's work.
+bool is_large(const Scene& scene) {
+  return std::ranges::any_of(scene.tensors, [](const Tensor& tensor) {
+    int64_t elements = tensor.present() ? 1 : 0;
+    for (const int64_t size : tensor.shape()) elements *= size;
+    return elements >= 1 << 16;
+  });
+}
+
+// The first scene from `seed` on that is valid and tame, and within `tries` also large.
 struct TameScene {
-  TameScene(void (*recipe)(Scene&), uint64_t seed) {
+  TameScene(void (*recipe)(Scene&), uint64_t seed, int tries = 0) {
     do {
       bytes = seeded_input(seed++);
       choose.emplace(bytes);
       recipe(scene.emplace(*choose));
-    } while (!scene->valid || !scene->tame);
+    } while (!scene->valid || !scene->tame || (tries-- > 0 && !is_large(*scene)));
   }
 
   std::vector<uint8_t> bytes;
@@ -86,7 +96,8 @@ void call_ops(int64_t caller, int64_t calls, const std::shared_ptr<dk_layer>& la
   own_state.scene->subject.layer = layer;
   for (int64_t i = 0; i < calls; ++i) {
     if (i % 8 == 0) run_and_compare(on_shared_layer, {sizeof(dk_call)});
-    TameScene tame(kRecipes[i % kRecipes.size()], (i * kCallers + caller) * 16);
+    const int tries = i / kRecipes.size() % 4 == 3 ? 400 : 0;
+    TameScene tame(kRecipes[i % kRecipes.size()], (i * kCallers + caller) * 1024, tries);
     Scene& scene = *tame.scene;
     const Trial trial(scene);
     if (!trial.ready() || !trial.runnable()) continue;
@@ -175,6 +186,7 @@ void run(int64_t calls) {
   const Trial maker(*first.scene);
   {
     std::vector<std::jthread> threads;
+    threads.reserve(kCallers + 2);
     for (int i = 0; i < kCallers; ++i) {
       threads.emplace_back(call_ops, i, calls, first.scene->subject.layer);
     }

@@ -42,7 +42,7 @@ struct Checkpoints {
 
 // Set by the rows that compose other ops, for their last launch. Sequences of more than `limit`
 // tokens already have their outputs. Their recurrent states wait in row n of `staged`, which has
-// the pool's layout and dtype, and are still to be stored, as are their histories.
+// the pool's layout and, on a GPU, dtype. They are still to be stored, as are their histories.
 struct Handover {
   static constexpr int64_t kNone = INT64_MAX;
   int64_t limit = kNone;
