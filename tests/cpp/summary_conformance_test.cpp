@@ -4,8 +4,7 @@
 
 #include "support/batches.h"
 #include "support/cuda.h"
-#include "support/fixture.h"
-#include "support/summary_case.h"
+#include "support/summary_fixture.h"
 
 namespace dk::test {
 namespace {
@@ -20,7 +19,7 @@ Tensor identities(const Integers& shape) {
   return tensor;
 }
 
-class SummaryConformance : public KernelTest {
+class SummaryConformance : public SummaryTest {
  protected:
   void check_case(const Case& spec) { check_shared(SummaryCall(spec)); }
 
@@ -74,25 +73,7 @@ TEST_P(SummaryConformance, HundredsOfTokensWithoutDecay) { check_case(undecayed(
 
 // Long enough for the chunked kernels to split it.
 TEST_P(SummaryConformance, ThousandsOfTokensWithoutDecay) {
-  double worst = 0;
-  for (const Rule& rule : {kGdn, kKda}) {
-    const SummaryCall call(undecayed(rule, 2100));
-    const auto outcome = run(call);
-    if (!outcome) return;
-    const Outcome& expected = shared_reference(call);
-    const double limit = error_limit(call.dtype);
-    expect_close(call, "offset", outcome->final_state, expected.final_state, limit);
-    const Tensor state = DeltaRuleCall(undecayed(rule, 0)).initial_state;
-    expect_close(call, "carried state",
-                 apply_summary(outcome->output, state, outcome->final_state, DK_STATE_KV),
-                 apply_summary(expected.output, state, expected.final_state, DK_STATE_KV), limit);
-    worst = std::max(worst, relative_error(outcome->output, expected.output));
-  }
-  const bool tensor_cores = kernel().name == "cuda_hopper" || kernel().name == "cuda_chunked";
-  if (tensor_cores && worst > error_limit(DK_BFLOAT16) && worst < INFINITY) {
-    GTEST_SKIP() << "known miss (docs/operations.md): the transition's error is " << worst;
-  }
-  EXPECT_LE(worst, error_limit(DK_BFLOAT16));
+  for (const Rule& rule : {kGdn, kKda}) check_long(SummaryCall(undecayed(rule, 2100)));
 }
 
 TEST_P(SummaryConformance, RawGates) {

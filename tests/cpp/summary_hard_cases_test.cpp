@@ -3,8 +3,7 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "support/fixture.h"
-#include "support/summary_case.h"
+#include "support/summary_fixture.h"
 
 namespace dk::test {
 namespace {
@@ -69,7 +68,7 @@ TEST_P(SummaryNumerics, ExtremeRawGatesAndTinyKeys) {
 
 DK_TEST_EACH_KERNEL(SummaryNumerics, kSummaryOp);
 
-class SummarySequences : public KernelTest {
+class SummarySequences : public SummaryTest {
  protected:
   // What every kernel takes, with the smallest heads that it does.
   static SummaryCall make(const Batch& batch, int64_t heads = 1) {
@@ -106,7 +105,7 @@ TEST_P(SummarySequences, TokensAndResultsSpanNineGigabytes) {
 TEST_P(SummarySequences, OneLongAmongManyShortOnes) {
   Integers lengths(small() ? 3 : 300, 1);
   lengths[1] = small() ? 65 : 1000;
-  check_shared(make(Batch::packed(lengths)));
+  check_long(make(Batch::packed(lengths)));
 }
 
 TEST_P(SummarySequences, NeighboursAndRowsOfNoSequenceDoNotLeak) {
