@@ -194,7 +194,8 @@ def test_saturated_raw_gates_and_zero_keys_stay_finite(form, decay):
 def test_float16_with_a_huge_state(form):
     random = Random(np.float16)
     state = {"initial_state": 1e5 * random.normal(2, 4, 16, 24, dtype=np.float32), "scale": 0.05}
-    compare("delta_rule", random.rule() | state, form, gradients=False)
+    # The gradients of q, k and beta do not fit float16.
+    compare("delta_rule", random.rule() | state, form, checked="v g initial_state")
 
 
 # ---- Summary ----

@@ -97,6 +97,7 @@ def test_mixer_over_a_pool(form):
         "fresh": integers(0, 0, 1),
         "head_order": "tiled",
     }
+    inputs["z"][:, 1:4] = np.nan  # The padding's
     compare(lambda x: mixer_with_state(x, state_layout="vk"), inputs, form, gradients=False)
 
 

@@ -158,6 +158,24 @@ def test_every_option_reaches_the_kernel_and_the_parts(device):
     assert torch.equal(parts.history, fused.history)
 
 
+def test_tokens_of_no_sequence_reach_no_result_and_no_gradient(device):
+    padded, fixed = tokens(device, 1, 8), weights(device)
+
+    def both_passes(inputs, boundaries):
+        leaves = [x.clone().requires_grad_() for x in (*inputs, *fixed)]
+        y = gated_delta_mixer(*leaves, key_heads=KEY_HEADS, cu_seqlens=boundaries)
+        return [y, *torch.autograd.grad(y.sum(), leaves)]
+
+    expected = both_passes(cut(padded, 1, 5), None)
+    for x in padded:
+        x[:, :1] = x[:, 5:] = torch.nan
+    for found, right in zip(both_passes(padded, integers(device, [1, 5])), expected, strict=True):
+        if found.shape != right.shape:
+            assert not found[:, [0, 5, 6, 7]].any()
+            found = found[:, 1:5]
+        assert_close(found, right)
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_autocast(device, trains):
     inputs, layer = tokens(device, 1, 5), weights(device)

@@ -15,6 +15,7 @@ from deltakern.jax._causal_conv import CONV
 from deltakern.jax._delta_rule import RULE
 from deltakern.jax._gated_norm import NORM
 from deltakern.jax._operation import Operation, Target
+from deltakern.jax._plain.sequences import Sequences, keep
 from deltakern.jax._state import MixerState, pools, with_pools
 
 _DRAFTS = ("old_journal", "token_slots", "checkpoint_slots")
@@ -48,6 +49,9 @@ def _through_parts(arrays: Arrays, options: Options, choice: Choice) -> Arrays:
         {"out": outline(z), "final_state": recurrent, "error_flag": arrays.get("old_error_flag")},
         choice,
     )
+    given = {name: x for name, x in rows.items() if x is not None}
+    if given:  # The norm knows no sequences, and would spread a NaN from a token of none.
+        z = keep(Sequences(z, given, options).of_tokens()[2], z)
     norm = NORM.apply(
         {"x": rule["out"], "z": z, "weight": arrays.get("norm_weight")},
         {name: options.get(source) for name, source in _NORM_OPTIONS.items()},

@@ -1,7 +1,7 @@
 """The mixer: all that lies between a layer's projections."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -10,6 +10,7 @@ from deltakern._mixer_checks import check_checkpoint_state, check_journal
 from deltakern._spellings import MIXER_SPELLINGS
 from deltakern.torch._causal_conv import causal_conv1d
 from deltakern.torch._delta_rule import delta_rule
+from deltakern.torch._dtensor import is_dtensor
 from deltakern.torch._gated_norm import gated_rms_norm
 from deltakern.torch._library import snapshot
 from deltakern.torch._native_op import Options, Tensors, new_dense
@@ -208,6 +209,8 @@ def _through_parts(inputs: Tensors, options: Options, given: Tensors) -> Tensor:
         state_layout=layout,
         error_flag=error_flag,
     )
+    if cu_seqlens is not None:
+        z = _zero_gaps(z, cu_seqlens)
     y = gated_rms_norm(
         o, z, norm_weight, eps=eps, activation=norm_gate, weight_shift=weight_shift, out=out
     )
@@ -215,3 +218,13 @@ def _through_parts(inputs: Tensors, options: Options, given: Tensors) -> Tensor:
         if state is not None and advanced is not None:
             state.copy_(advanced)
     return y
+
+
+def _zero_gaps(z: Any, cu_seqlens: Any) -> Tensor:
+    """The norm knows no sequences, and would spread a NaN from a token of none."""
+    ends = cu_seqlens.to_local() if is_dtensor(cu_seqlens) else cu_seqlens
+    token = torch.arange(z.shape[1], device=z.device).view(-1, 1, 1)
+    used = (token >= ends[:1]) & (token < ends[-1:])
+    if is_dtensor(z):
+        used = type(z).from_local(used, z.device_mesh)
+    return torch.where(used, z, 0)
