@@ -8,7 +8,7 @@ from deltakern import torch as ops
 pytestmark = pytest.mark.filterwarnings("ignore::deltakern.FallbackWarning")
 
 
-def calls(device, batch, tokens, size):
+def calls(device, batch, tokens, size, states=False):
     """One call of each op, with one head of that size."""
 
     def view(*shape):
@@ -21,11 +21,11 @@ def calls(device, batch, tokens, size):
         return view(batch, tokens, width)
 
     return {
-        "delta_rule": lambda: ops.delta_rule(heads(), heads(), heads(), final_state=False),
+        "delta_rule": lambda: ops.delta_rule(heads(), heads(), heads(), final_state=states),
         "summary": lambda: ops.delta_rule_summary(heads(), heads()),
         "conv": lambda: ops.causal_conv1d(rows(), view(size, 4), final_state=False),
         "norm": lambda: ops.gated_rms_norm(heads(), heads()),
-        "attention": lambda: ops.linear_attention(heads(), None, heads(), final_state=False),
+        "attention": lambda: ops.linear_attention(heads(), None, heads(), final_state=states),
         "mixer": lambda: ops.gated_delta_mixer(
             rows(3 * size), heads(), rows(1), rows(1), view(3 * size, 4), *[None] * 3, key_heads=1
         ),
@@ -51,9 +51,10 @@ def test_results_that_fit_nowhere(device, name):
 
 @pytest.mark.parametrize("name", ["delta_rule", "summary", "attention", "mixer"])
 def test_states_that_fit_nowhere(device, name):
-    for size in (2**24, 2**29):
+    """Without a state to return, a call of K = V = 2^24 is valid wherever its workspace fits."""
+    for size in (2**29,) if name == "mixer" else (2**24, 2**29):
         with pytest.raises((ValueError, RuntimeError, MemoryError), match=TOO_LARGE):
-            calls(device, 1, 1, size)[name]()
+            calls(device, 1, 1, size, states=True)[name]()
 
 
 @pytest.mark.parametrize("name", NAMES)
