@@ -111,6 +111,7 @@ struct Course {
     begin = numbers[Number::kBegin];
     const bool in_range = begin >= 0 && end >= begin && end <= rules.tokens;
     length = in_range ? end - begin : 0;
+    if (!in_range) begin = 0;  // Addresses are found from it even for no tokens.
     const bool reads = rules.slots != kNone && numbers[Number::kFresh] == 0;
     const bool writes = rules.slots != kNone && write >= rules.first_valid_slot;
     const bool used = read >= rules.first_valid_slot;
