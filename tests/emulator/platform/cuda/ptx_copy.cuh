@@ -90,6 +90,9 @@ inline void wait_for_copies() {
   groups.finish_before(++groups.closed);
 }
 
-inline void hold_for_copies(Barrier& /*barrier*/) { wait_for_copies(); }
+inline void arrive_after_copies(Barrier& barrier) {
+  wait_for_copies();
+  barrier.arrive();
+}
 
 }  // namespace dk::cuda

@@ -85,8 +85,7 @@ __device__ __forceinline__ void load_steps(const Job& job, const Program& progra
         at.token += is_band ? 0 : kPanelColumns;
         rows -= is_band ? 0 : kPanelColumns;
       }
-      cuda::hold_for_copies(loaded);
-      loaded.arrive();
+      cuda::arrive_after_copies(loaded);
     }
   });
   cuda::wait_for_copies();
