@@ -21,8 +21,7 @@ class Phantoms {
   // Strides that overflow stay at 0: such a tensor is refused for its sizes.
   dk_tensor* dense(const Integers& shape, dk_dtype dtype = DK_FLOAT32) {
     dk_tensor* tensor = broadcast(shape, dtype);
-    tensor->byte_offset = static_cast<uint64_t>(1 + outputs_++ % 14)
-                          << 59U;  // No call has so many.
+    tensor->byte_offset = power(58) * (1 + outputs_++ % 30);  // No call has so many.
     int64_t stride = 1;
     for (int axis = tensor->ndim; axis-- > 0;) {
       tensor->strides[axis] = stride;

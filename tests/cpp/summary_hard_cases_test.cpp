@@ -88,7 +88,7 @@ TEST_P(SummarySequences, EachLayoutOfTwelveHeads) {
     SCOPED_TRACE(name_of(layout));
     SummaryCall call = make({.tokens = small() ? 5 : 65}, small() && on_cuda() ? 1 : 12);
     for (Tensor* input : call.token_inputs()) input->lay_out(layout);
-    check_shared(call);
+    check_long(call);
   }
 }
 
