@@ -73,6 +73,7 @@ RelayPlan plan_relay(const Trio& trio, const Context& context) {
   const int64_t share = cuda::device_info(context.device.index).multiprocessors / sequences.count;
   RelayPlan best;
   for (const chunked::Variant& variant : chunked::hopper_variants(rule)) {
+    if (!chunked::can_relay(chunked::needs_channel_gates(rule), variant.columns)) continue;
     const int64_t scans = rule.value_heads * ceil_div<int64_t>(rule.value_dim, variant.columns);
     const int64_t side = (share - scans) / 2 * 2;  // They come in pairs.
     if (side <= 0) continue;

@@ -75,6 +75,11 @@ struct Mixes {
   }
 };
 
+// Wide scans with gates per channel have no registers to spare for a relay, nor would it pay there.
+DK_INLINE constexpr bool can_relay(bool per_channel, int columns) {
+  return !per_channel || columns == kNarrowestSlice;
+}
+
 struct Piece {
   Sequence sequence;
   int64_t number = 0;  // Of the sequence.

@@ -95,7 +95,7 @@ class Hopper {
 
   // Each lane looks at one of the warp's next chunks, which lie `round` tokens apart.
   __device__ __forceinline__ void await_inputs(const cuda::Relay& relay, Chunk chunk, int round) {
-    if (!relay || chunk.token < ready_end_) return;
+    if (!kRelays || !relay || chunk.token < ready_end_) return;
     const int token = lesser(chunk.token + cuda::fresh_lane() * round, job_.length - 1);
     uint32_t ready = 0;
     for (;; cuda::pause_for_counter()) {
@@ -109,7 +109,7 @@ class Hopper {
 
   // For the chunk from `token`, which the warp has stored.
   __device__ __forceinline__ void report_outputs(const cuda::Relay& relay, int token) const {
-    if (!relay || !cuda::elect_one()) return;
+    if (!kRelays || !relay || !cuda::elect_one()) return;
     constexpr int kTile = cuda::Relay::kTokens;
     const int tokens = token + S::kTokens < job_.length ? S::kTokens : kTile - token % kTile;
     cuda::wait_for_stores();
@@ -146,6 +146,7 @@ class Hopper {
   }
 
  private:
+  static constexpr bool kRelays = can_relay(S::kPerChannel && !S::kPremixed, S::kValues);
   static constexpr int kPreparerRegisters = S::kScanWarps == 4 ? 152 : (S::kPerChannel ? 112 : 96);
 
   // Rows past a sequence's end are the next one's, and may hold anything.
