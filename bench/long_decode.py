@@ -61,7 +61,7 @@ class Memory(NamedTuple):
 
 
 def cases(backend: str, **sizes: int) -> list[Case]:
-    every = [Case(op, *dtypes, **sizes) for op in OPS for dtypes in DTYPES]
+    every = [Case(op, dtype, state, **sizes) for op in OPS for dtype, state in DTYPES]
     if backend != "webgpu":
         return every
     return [case for case in every if case.op != "layer" or case.state_dtype == "float32"]
@@ -150,7 +150,9 @@ def torch_decoder(case: Case, device: str) -> Decoder:
         call, options = state.execute, weights | RAW_GATES | {"normalize_qk": True}
     else:
         call, options = ops.gated_delta_mixer, {**weights, "key_heads": 1, "state": state}
-    steps = [{n: x[:, t : t + 1] for n, x in tokens.items()} | options for t in range(case.period)]
+    steps: list[dict[str, Any]] = [
+        {n: x[:, t : t + 1] for n, x in tokens.items()} | options for t in range(case.period)
+    ]
     results = [torch.empty(0)] * case.period
 
     def step(token: int) -> None:
