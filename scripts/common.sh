@@ -72,7 +72,7 @@ run_sharded() {
   local status=0 logs
   logs=$(mktemp -d)
   "$@" --gtest_list_tests >"$logs/list"
-  awk -v shards="$JOBS" -v prefix="$logs/filter" -v adapter="${DELTAKERN_WEBGPU_ADAPTER:-}" '
+  awk -v shards=$((4 * JOBS)) -v prefix="$logs/filter" -v adapter="${DELTAKERN_WEBGPU_ADAPTER:-}" '
     /^[^ ]+\.( |$)/ { suite = $1 }
     /^  / {
       split($1, parts, "/")
