@@ -207,12 +207,7 @@ TEST_P(DeltaRuleBackwardNumerics, ExtremeRawGatesStayFinite) {
       spec.decay_form = form;
       spec.gate_form = DK_GATE_SIGMOID;
       Backward call(spec);
-      call.a_log.fill(100);
-      Random random(3);
-      for (Tensor* raw : {&call.g, &call.beta, &call.erase, &call.write}) {
-        raw->generate([&](int64_t) { return random.pick({-200, 200}); });
-      }
-      call.description += "; a_log = 100, raw gates +-200";
+      call.saturate_raw_gates();
       check_vanishing(call);
     });
   }

@@ -56,12 +56,7 @@ TEST_P(SummaryNumerics, ExtremeRawGatesAndTinyKeys) {
     check_shared(tiny);
 
     SummaryCall extreme(spec);
-    extreme.a_log.fill(100);
-    Random random(3);
-    for (Tensor* raw : {&extreme.g, &extreme.beta, &extreme.erase, &extreme.write}) {
-      raw->generate([&](int64_t) { return random.pick({-200, 200}); });
-    }
-    extreme.description += "; a_log = 100, raw gates +-200";
+    extreme.saturate_raw_gates();
     check_shared(extreme);
   }
 }

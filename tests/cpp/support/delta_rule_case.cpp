@@ -134,6 +134,15 @@ void DeltaRuleCall::make_keys_exact_units() {
   q = k;
 }
 
+void DeltaRuleCall::saturate_raw_gates() {
+  a_log.fill(100);
+  Random random(3);
+  for (Tensor* raw : {&g, &beta, &erase, &write}) {
+    raw->generate([&](int64_t) { return random.pick({-200, 200}); });
+  }
+  description += "; a_log = 100, raw gates +-200";
+}
+
 dk_delta_rule_args DeltaRuleCall::bind_inputs(Placer& placer) const {
   dk_delta_rule_args args = options;
   args.q = placer.input("q", q);

@@ -73,6 +73,8 @@ class DeltaRuleCall : public Call {
   void repeat_first_key(double gate_value);
   // Entries of one power of two give q and k a length of exactly 1 in every dtype. Needs K >= 16.
   void make_keys_exact_units();
+  // Sets a_log to 100, and each raw gate to 200 or -200.
+  void saturate_raw_gates();
 
   Tensor q, k, v, g, beta, erase, write, value_decay, a_log, dt_bias;
   std::optional<double> scale;
